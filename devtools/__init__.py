@@ -1,0 +1,1 @@
+"""What `dev.py` runs. Only the standard library is there to begin with."""

@@ -1,0 +1,104 @@
+"""The commands of `dev.py`. Each takes the platform to keep to, if any, and arguments to pass on."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from devtools import native, programs, wine
+from devtools.steps import ROOT
+
+
+class Platform(NamedTuple):
+    title: str
+    system: str
+    python: list[str]
+    environment: Mapping[str, str]
+
+
+def demo(only: str | None, arguments: list[str]) -> int:
+    """start a child process and inspect it through a real MCP client"""
+    (platform,) = _platforms(only or "native")
+    return _stream(platform, "-m", "memscope_mcp", "demo", *arguments)
+
+
+def test(only: str | None, arguments: list[str]) -> int:
+    """run the tests natively and under Wine; other arguments go to pytest"""
+    first, *others = platforms = _platforms(only, "test")
+    for platform in platforms:
+        programs.build(platform.system)
+    command = ("-m", "pytest", *arguments)
+    with ThreadPoolExecutor() as pool:
+        runs = [(other, pool.submit(_captured, other, *command)) for other in others]
+        print(f"Tests: {first.title}", flush=True)
+        failed = _stream(first, *command)
+        for platform, run in runs:
+            print(f"\nTests: {platform.title}", flush=True)
+            sys.stdout.buffer.write(run.result().stdout)
+            failed = failed or run.result().returncode
+    return failed
+
+
+def lint(_only: str | None, _arguments: list[str]) -> int:
+    """run ruff, mypy for both platforms, and import-linter"""
+    native.prepare("tools")
+    checks = [
+        ("ruff", "check"),
+        ("ruff", "format", "--check"),
+        ("mypy", "--platform", "linux"),
+        ("mypy", "--platform", "win32", "--exclude", "backends/linux"),
+        ("lint-imports",),
+    ]
+    failures = [subprocess.run([native.BIN / program, *rest], cwd=ROOT).returncode for program, *rest in checks]
+    return int(any(failures))
+
+
+def bench(only: str | None, arguments: list[str]) -> int:
+    """measure speed and memory through the MCP boundary, one platform after the other"""
+    failed = 0
+    for platform in _platforms(only, "test"):
+        programs.build(platform.system)
+        peer = []
+        if platform.system != sys.platform:
+            peer = ["--peer", wine.windows_path(wine.prepare_peer("memscope-mcp==0.4.0"))]
+        print(f"\nBenchmarks: {platform.title}", flush=True)
+        failed |= _stream(platform, "-m", "benchmarks", *peer, *arguments)
+    return failed
+
+
+def _platforms(only: str | None, *groups: str) -> list[Platform]:
+    platforms = []
+    if only != "wine":
+        native.prepare(*groups)
+        platforms.append(Platform(sys.platform, sys.platform, [str(native.PYTHON)], os.environ))
+    if only != "native" and wine.available():
+        wine.prepare()
+        platforms.append(Platform("Windows CPython under Wine", "win32", wine.python(), wine.environment()))
+    elif only == "wine":
+        sys.exit("The Windows build runs under Wine only on x86-64 Linux.")
+    elif not only and sys.platform != "win32":
+        print("Skipping the Windows build: Wine needs an x86-64 processor.")
+    return platforms
+
+
+def _start(platform: Platform, *arguments: str) -> "subprocess.Popen[bytes]":
+    # Pipes for all three streams: Wine gives a Windows program no usable handle for a file or a terminal.
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    environment = {**platform.environment, "PYTHONUNBUFFERED": "1"}
+    return subprocess.Popen([*platform.python, *arguments], cwd=ROOT, env=environment, bufsize=0, **pipes)
+
+
+def _captured(platform: Platform, *arguments: str) -> "subprocess.CompletedProcess[bytes]":
+    with _start(platform, *arguments) as process:
+        output, _ = process.communicate()
+    return subprocess.CompletedProcess(arguments, process.returncode, output)
+
+
+def _stream(platform: Platform, *arguments: str) -> int:
+    with _start(platform, *arguments) as process:
+        while process.stdout and (data := process.stdout.read(65536)):
+            sys.stdout.buffer.write(data)
+            sys.stdout.flush()
+    return process.returncode

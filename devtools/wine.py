@@ -1,0 +1,78 @@
+"""Real Windows CPython, with real Windows wheels, under Wine."""
+
+import os
+import platform
+import shutil
+import sys
+from pathlib import Path
+
+from devtools import native, programs
+from devtools.steps import DEV, PROJECT_FILES, ROOT, once, run, system_program
+
+PYTHON_HOME = DEV / "windows-python"
+SITE = PYTHON_HOME / "Lib" / "site-packages"
+# A prefix has one single-threaded server, so runs in parallel each need their own.
+PREFIX = Path(os.environ.get("MEMSCOPE_WINE_PREFIX") or DEV / "wine-prefix").resolve()
+_FOR_WINDOWS = ("--python-platform", "x86_64-pc-windows-msvc", "--python-version", "3.11")
+
+
+def available() -> bool:
+    return sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+def environment() -> dict[str, str]:
+    return {
+        **os.environ,
+        "WINEPREFIX": str(PREFIX),
+        "WINEDEBUG": "-all",
+        # No debugger on a crash; Microsoft's C runtime for NumPy; no offer to download Mono or Gecko.
+        "WINEDLLOVERRIDES": "winedbg.exe=d;ucrtbase=n,b;mscoree=d;mshtml=d",
+        "LC_ALL": "C.UTF-8",  # or Wine cannot store file names outside ASCII
+    }
+
+
+def python() -> list[str]:
+    return [_wine(), str(PYTHON_HOME / "python.exe")]
+
+
+def windows_path(path: Path) -> str:
+    return "Z:" + str(path).replace("/", "\\")
+
+
+def prepare() -> None:
+    native.prepare("tools")
+    installer = Path(__file__).with_name("windows_python.py")
+    once("Windows CPython", PYTHON_HOME / "stamp", (installer,), lambda: _install_python(installer))
+    once("the Windows wheels", SITE / "stamp", PROJECT_FILES, _install_wheels)
+    shim = Path(__file__).with_name("process_prng.c")
+    _wine()
+    once("a Wine prefix", PREFIX / "stamp", (shim,), lambda: _create_prefix(shim))
+
+
+def prepare_peer(requirement: str) -> Path:
+    """A folder of its own with `requirement` and its dependencies, to be run as a black box."""
+    folder = DEV / "peers" / requirement.replace("==", "-")
+    once(requirement, folder / "stamp", (), lambda: native.uv_install(*_FOR_WINDOWS, "--target", folder, requirement))
+    return folder
+
+
+def _wine() -> str:
+    # Debian's `wine` wrapper complains that wine32 is missing.
+    return system_program(("/usr/lib/wine/wine64", "wine64", "wine"), "wine", "wine64")
+
+
+def _install_python(installer: Path) -> None:
+    shutil.rmtree(PYTHON_HOME, ignore_errors=True)
+    run(native.PYTHON, "-P", installer, PYTHON_HOME)
+
+
+def _install_wheels() -> None:
+    wanted = ("-c", "constraints.txt", "-r", "pyproject.toml", "--group", "test")
+    native.uv_install(*_FOR_WINDOWS, "--target", SITE, *wanted)
+    (SITE / "memscope_mcp.pth").write_text(os.path.relpath(ROOT / "src", SITE) + "\n")
+
+
+def _create_prefix(shim: Path) -> None:
+    run(_wine(), "winecfg", "-v", "win10", env=environment())
+    library = PREFIX / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
+    run(*programs.compiler("win32"), "-shared", shim, "-o", library, "-ladvapi32")

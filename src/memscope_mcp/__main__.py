@@ -1,0 +1,3 @@
+from memscope_mcp.cli import main
+
+raise SystemExit(main())

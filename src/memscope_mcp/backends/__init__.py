@@ -1,0 +1,21 @@
+"""Every call into the operating system."""
+
+import sys
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.target import Host
+
+
+def native_host() -> Host:
+    if sys.maxsize < 1 << 32:
+        raise MemscopeError(Code.UNSUPPORTED_TARGET, "memscope-mcp needs a 64-bit Python.")
+    if sys.platform == "win32":
+        from memscope_mcp.backends.windows.host import WindowsHost
+
+        return WindowsHost()
+    elif sys.platform == "linux":  # noqa: RET505 - mypy follows the platform only through elif
+        from memscope_mcp.backends.linux.host import LinuxHost
+
+        return LinuxHost()
+    else:
+        raise MemscopeError(Code.UNSUPPORTED_TARGET, f"memscope-mcp runs on Windows and Linux, not {sys.platform}.")

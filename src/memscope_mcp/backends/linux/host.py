@@ -1,0 +1,75 @@
+"""Lists and opens Linux processes."""
+
+import os
+import shlex
+import struct
+from pathlib import Path
+
+from memscope_mcp.backends.linux import procfs
+from memscope_mcp.backends.linux.libc import Libc
+from memscope_mcp.backends.linux.target import LinuxTarget
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.target import Identity, Process, Service, Target, no_such_process
+
+
+class LinuxHost:
+    def __init__(self) -> None:
+        self._libc = Libc()
+
+    def processes(self) -> list[Process]:
+        return [process for pid in procfs.numbered_entries("/proc") if (process := procfs.process(pid))]
+
+    def process(self, pid: int) -> Process | None:
+        # /proc answers for the id of any thread, which would be a second name for a refused process.
+        return procfs.process(pid) if procfs.status_number(pid, "Tgid") == pid else None
+
+    def image_path(self, pid: int) -> str | None:
+        return procfs.link(pid, "exe")
+
+    def command_line(self, pid: int) -> str | None:
+        return shlex.join(map(os.fsdecode, procfs.arguments(pid))) or None
+
+    def services(self) -> list[Service]:
+        return []
+
+    def open(self, pid: int, *, writable: bool) -> Target:
+        if not (stat := procfs.stat(pid)) or not (process := self.process(pid)):
+            raise no_such_process(pid)
+        if stat.kernel_thread:
+            raise MemscopeError(Code.UNSUPPORTED_TARGET, f"{process.name} (pid {pid}) is a kernel thread.")
+        task = procfs.living_task(pid)
+        try:
+            _check_executable(process, task)
+            memory = os.open(f"/proc/{task}/mem", os.O_RDWR if writable else os.O_RDONLY)
+        except PermissionError:
+            raise access_denied(process) from None
+        except (FileNotFoundError, ProcessLookupError):
+            raise no_such_process(pid) from None
+        # Name it again: only now is it tied to one run of one program.
+        now, process = procfs.stat(pid), procfs.process(pid)
+        if not now or not process or now.started != stat.started:
+            os.close(memory)
+            raise no_such_process(pid)
+        identity = Identity(process, procfs.link(task, "exe"), stat.started)
+        return LinuxTarget(self._libc, identity, memory, writable=writable)
+
+
+def _check_executable(process: Process, task: int) -> None:
+    with Path(f"/proc/{task}/exe").open("rb") as theirs, Path("/proc/self/exe").open("rb") as ours:
+        (word_size, machine), (_, own_machine) = (struct.unpack("<4xB13xH", file.read(20)) for file in (theirs, ours))
+    if word_size != 2 or machine != own_machine:
+        kind = "a 32-bit process" if word_size != 2 else f"built for another processor (ELF machine {machine})"
+        raise MemscopeError(Code.UNSUPPORTED_TARGET, f"{process.name} (pid {process.pid}) is {kind}; x64 is supported.")
+
+
+def access_denied(process: Process, scope_file: Path = Path("/proc/sys/kernel/yama/ptrace_scope")) -> MemscopeError:
+    try:
+        scope = scope_file.read_text().strip()
+    except OSError:
+        scope = "0"
+    remedy = "Run the server as that process's user, or with CAP_SYS_PTRACE (as root, or --cap-add in a container)."
+    if scope == "3":
+        remedy = "kernel.yama.ptrace_scope is 3, which forbids all inspection until it is lowered and Linux restarts."
+    elif scope != "0":
+        remedy += f" kernel.yama.ptrace_scope is {scope}; `sudo sysctl kernel.yama.ptrace_scope=0` opens your own."
+    return MemscopeError(Code.ACCESS_DENIED, f"Linux refuses access to {process.name} (pid {process.pid}). {remedy}")

@@ -1,0 +1,46 @@
+"""The system calls that Python does not wrap, or wraps on Linux only."""
+
+import ctypes
+import os
+import struct
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+_IOVEC_PAIR = struct.Struct("PNPN")
+
+
+class Libc:
+    def __init__(self) -> None:
+        library = ctypes.CDLL(None, use_errno=True)
+        word, pointer, integer = ctypes.c_ulong, ctypes.c_void_p, ctypes.c_int
+
+        def bind(name: str, result: Any, *arguments: Any) -> Any:
+            return ctypes.CFUNCTYPE(result, *arguments, use_errno=True)((name, library))
+
+        self._readv = bind("process_vm_readv", ctypes.c_ssize_t, integer, pointer, word, pointer, word, word)
+        self._ptrace = bind("ptrace", ctypes.c_long, integer, integer, pointer, pointer)
+        self._ioctl = bind("ioctl", integer, integer, word, pointer)
+
+    def read(self, pid: int, address: int, buffer: memoryview) -> int:
+        """The count of leading bytes read, or a negated errno."""
+        size = len(buffer)
+        local = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        vectors = _IOVEC_PAIR.pack(local, size, address, size)
+        count: int = self._readv(pid, vectors, 1, vectors[16:], 1, 0)
+        return count if count >= 0 else -ctypes.get_errno()
+
+    def ptrace(self, request: int, tid: int, data: "int | array[int]" = 0) -> None:
+        _check(self._ptrace(request, tid, None, data if isinstance(data, int) else data.buffer_info()[0]))
+
+    def ioctl(self, descriptor: int, request: int, words: Sequence[int]) -> tuple[int, Sequence[int]]:
+        """An ioctl whose argument is a structure of 64-bit words: its result, and the words afterwards."""
+        argument = array("Q", words)
+        return _check(self._ioctl(descriptor, request, argument.buffer_info()[0])), argument
+
+
+def _check(result: int) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result

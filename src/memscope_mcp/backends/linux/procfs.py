@@ -1,0 +1,103 @@
+"""What `/proc` says of a process. Each reader answers None or nothing for one that has gone or is closed to us."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from memscope_mcp.target import Process, Thread
+
+_COMM_LENGTH = 15
+_KERNEL_THREAD = 0x200000
+
+
+class Stat(NamedTuple):
+    comm: bytes
+    state: str
+    parent_pid: int
+    kernel_thread: bool
+    priority: int
+    threads: int
+    started: int
+
+    @property
+    def exited(self) -> bool:
+        # A main thread that ends before the others is a zombie in a living process.
+        return self.state in "ZX" and self.threads <= 1
+
+
+def read_file(pid: int, name: str) -> bytes | None:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_bytes()
+    except OSError:
+        return None
+
+
+def numbered_entries(folder: str) -> list[int]:
+    try:
+        return sorted(int(entry.name) for entry in Path(folder).iterdir() if entry.name.isdigit())
+    except OSError:
+        return []
+
+
+def stat(pid: int) -> Stat | None:
+    if not (text := read_file(pid, "stat")):
+        return None
+    # The name may hold any character, so only the last parenthesis is sure to end it.
+    head, _, tail = text.rpartition(b") ")
+    fields = tail.split()
+    return Stat(
+        comm=head.partition(b"(")[2],
+        state=fields[0].decode(),
+        parent_pid=int(fields[1]),
+        kernel_thread=bool(int(fields[6]) & _KERNEL_THREAD),
+        priority=int(fields[15]),
+        threads=int(fields[17]),
+        started=int(fields[19]),
+    )
+
+
+def status_number(pid: int, field: str) -> int:
+    """A numeric line of `status`, or 0 if there is none."""
+    _, found, rest = (read_file(pid, "status") or b"").rpartition(f"\n{field}:".encode())
+    return int(rest.split(maxsplit=1)[0]) if found else 0
+
+
+def tasks(pid: int) -> list[int]:
+    return numbered_entries(f"/proc/{pid}/task")
+
+
+def threads(pid: int) -> list[Thread]:
+    return [Thread(tid, found.priority) for tid in tasks(pid) if (found := stat(tid)) and found.state not in "ZX"]
+
+
+def living_task(pid: int) -> int:
+    """A thread through which the process's memory can be reached: the main one unless that has ended."""
+    for tid in [pid, *tasks(pid)]:
+        if (found := stat(tid)) and found.state not in "ZX":
+            return tid
+    return pid
+
+
+def link(pid: int, name: str) -> str | None:
+    try:
+        return str(Path(f"/proc/{pid}/{name}").readlink()).removesuffix(" (deleted)")
+    except OSError:
+        return None
+
+
+def arguments(pid: int) -> list[bytes]:
+    text = (read_file(pid, "cmdline") or b"").rstrip(b"\0")
+    return text.split(b"\0") if text else []
+
+
+def process(pid: int) -> Process | None:
+    if not (found := stat(pid)) or found.exited:
+        return None
+    path = link(pid, "exe")
+    image_name = path.rpartition("/")[2] if path else None
+    name = found.comm
+    if len(name) == _COMM_LENGTH:
+        # The kernel cut it; the whole name is that of the executable, of a link to it, or of a script.
+        candidates = [os.fsencode(image_name or ""), *(part.rpartition(b"/")[2] for part in arguments(pid)[:3])]
+        name = next((whole for whole in candidates if whole.startswith(name)), name)
+    return Process(pid, os.fsdecode(name), found.parent_pid, found.threads, image_name)

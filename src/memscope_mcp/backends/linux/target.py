@@ -1,0 +1,129 @@
+"""One live Linux process."""
+
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from io import BytesIO, FileIO
+from pathlib import Path
+from typing import BinaryIO
+
+from memscope_mcp.backends.linux import procfs
+from memscope_mcp.backends.linux.control import LinuxControl
+from memscope_mcp.backends.linux.libc import Libc
+from memscope_mcp.backends.linux.maps import VDSO, Layout, overlapping
+from memscope_mcp.backends.linux.pagemap import absent_pages
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.target import (
+    ALL_MEMORY,
+    USER_SPACE_END,
+    Identity,
+    Module,
+    Region,
+    Span,
+    Thread,
+    read_prefix,
+    target_exited,
+)
+
+_SMALLEST_UNTOUCHED = 256 << 10
+
+
+class LinuxTarget:
+    """`memory` is the open `/proc/PID/mem`, which belongs to one address space and not to the pid.
+
+    It reads as empty after an exit or an exec. Writes go through it. Reads go by pid, which is faster and respects
+    page protection, and ask it first.
+    """
+
+    def __init__(self, libc: Libc, identity: Identity, memory: int, *, writable: bool) -> None:
+        self.identity = identity
+        self._libc = libc
+        self._memory = memory
+        self._pid = self._task = identity.process.pid
+        self._layout = Layout(b"", self)
+        self.control = LinuxControl(libc, self, memory) if writable else None
+
+    def alive(self) -> bool:
+        try:
+            return bool(os.pread(self._memory, 1, 0))
+        except OSError as error:
+            return error.errno == errno.EIO  # address 0 is unmapped in an address space that still exists
+
+    def read_into(self, address: int, buffer: memoryview) -> int:
+        self._check_alive()
+        if not buffer or not 0 <= address < USER_SPACE_END:
+            return 0
+        count = self._libc.read(self._task, address, buffer)
+        if count == -errno.ESRCH:
+            self._task = procfs.living_task(self._pid)
+            count = self._libc.read(self._task, address, buffer)
+        if count < len(buffer):
+            self._check_alive()
+        if count < 0 and -count not in (errno.EFAULT, errno.ESRCH):
+            raise MemscopeError(Code.READ_ERROR, f"Linux refuses to read the target: {os.strerror(-count)}.")
+        return max(count, 0)
+
+    def regions(self, within: Sequence[Span] = ALL_MEMORY) -> Iterator[Region]:
+        regions = self._current_layout().regions
+        return (region.clipped(span) for span in within for region in overlapping(regions, span))
+
+    def untouched(self, span: Span) -> Iterator[Span]:
+        # The map that the caller's regions came from will do, and saves reading it again for every span.
+        for mapping in overlapping(self._layout.mappings, span):
+            part = Span(max(mapping.start, span.start), min(mapping.end, span.end))
+            if mapping.anonymous and part.end - part.start >= _SMALLEST_UNTOUCHED:
+                with suppress(OSError), FileIO(f"/proc/{self._task}/pagemap") as pagemap:
+                    for absent in absent_pages(self._libc, pagemap, part):
+                        if absent.end - absent.start >= _SMALLEST_UNTOUCHED:
+                            yield absent
+
+    def modules(self) -> list[Module]:
+        return self._current_layout().modules
+
+    def threads(self) -> list[Thread]:
+        threads = procfs.threads(self._pid)
+        self._check_alive()
+        return threads
+
+    def module_files(self, module: Module) -> Iterator[BinaryIO]:
+        if module.path == VDSO:
+            yield BytesIO(read_prefix(self, module.base, 1 << 20))  # the kernel maps the whole file
+            return
+        folder = f"/proc/{self._task}"
+        # map_files reaches a file that was deleted or replaced, but only root may follow it; exe is open to all.
+        paths = [
+            f"{folder}/map_files/{mapping.start:x}-{mapping.end:x}"
+            for mapping in overlapping(self._layout.mappings, Span(module.base, module.base + 1))
+        ]
+        for path in [*paths, f"{folder}/root{module.path}", module.path, f"{folder}/exe"]:
+            with suppress(OSError):
+                if Path(path).is_file():
+                    with Path(path).open("rb") as file:
+                        yield file
+
+    def api_set_host(self, api_set: str, importer: str) -> str | None:
+        return None
+
+    def close(self) -> None:
+        descriptor, self._memory = self._memory, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    def _check_alive(self) -> None:
+        if not self.alive():
+            raise target_exited(self.identity.process)
+
+    def _current_layout(self) -> Layout:
+        if not (text := procfs.read_file(self._task, "maps")):
+            self._task = procfs.living_task(self._pid)
+            text = procfs.read_file(self._task, "maps")
+        self._check_alive()
+        if not text:
+            raise MemscopeError(Code.READ_ERROR, f"Linux refuses to show /proc/{self._pid}/maps.")
+        layout = self._layout
+        if text != layout.text:
+            layout = Layout(text, self)
+            self._check_alive()
+            self._layout = layout
+        return layout

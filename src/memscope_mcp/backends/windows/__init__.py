@@ -1,0 +1,1 @@
+"""Live processes on Windows, through Win32."""

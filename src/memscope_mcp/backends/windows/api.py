@@ -1,0 +1,157 @@
+"""Win32 structures and prototypes, with fixed-width types so that the module also imports on Linux."""
+
+import ctypes
+import sys
+from ctypes import c_int32 as INT  # noqa: N812
+from ctypes import c_size_t as SIZE  # noqa: N812
+from ctypes import c_uint16 as WORD  # noqa: N812
+from ctypes import c_uint32 as DWORD  # noqa: N812
+from ctypes import c_void_p as PTR  # noqa: N812
+from ctypes import c_wchar, c_wchar_p
+from typing import Any
+
+ERROR_ACCESS_DENIED = 5
+ERROR_NO_MORE_FILES = 18
+ERROR_BAD_LENGTH = 24
+ERROR_INVALID_PARAMETER = 87
+ERROR_MORE_DATA = 234
+ERROR_PARTIAL_COPY = 299
+INVALID_HANDLE = (1 << 64) - 1
+
+
+class MemoryBasicInformation(ctypes.Structure):
+    _fields_ = (
+        ("base", SIZE),
+        ("allocation_base", SIZE),
+        ("allocation_protection", DWORD),
+        ("partition", WORD),
+        ("size", SIZE),
+        ("state", DWORD),
+        ("protection", DWORD),
+        ("type", DWORD),
+    )
+
+
+class ProcessEntry(ctypes.Structure):
+    _fields_ = (
+        ("entry_size", DWORD),
+        ("usage", DWORD),
+        ("pid", DWORD),
+        ("default_heap", SIZE),
+        ("module_id", DWORD),
+        ("threads", DWORD),
+        ("parent_pid", DWORD),
+        ("priority", INT),
+        ("flags", DWORD),
+        ("name", c_wchar * 260),
+    )
+
+
+class ModuleEntry(ctypes.Structure):
+    _fields_ = (
+        ("entry_size", DWORD),
+        ("module_id", DWORD),
+        ("pid", DWORD),
+        ("global_usage", DWORD),
+        ("process_usage", DWORD),
+        ("base", SIZE),
+        ("size", DWORD),
+        ("handle", PTR),
+        ("name", c_wchar * 256),
+        ("path", c_wchar * 260),
+    )
+
+
+class ThreadEntry(ctypes.Structure):
+    _fields_ = (
+        ("entry_size", DWORD),
+        ("usage", DWORD),
+        ("tid", DWORD),
+        ("pid", DWORD),
+        ("priority", INT),
+        ("priority_delta", INT),
+        ("flags", DWORD),
+    )
+
+
+class ServiceEntry(ctypes.Structure):
+    """ENUM_SERVICE_STATUS_PROCESSW"""
+
+    _fields_ = (
+        ("name", c_wchar_p),
+        ("display_name", c_wchar_p),
+        ("type", DWORD),
+        ("state", DWORD),
+        ("controls_codes_and_hints", DWORD * 5),
+        ("pid", DWORD),
+        ("flags", DWORD),
+    )
+
+
+_PROTOTYPES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result's type comes first
+    "kernel32": {
+        "CloseHandle": (INT, PTR),
+        "CreateToolhelp32Snapshot": (PTR, DWORD, DWORD),
+        "FlushInstructionCache": (INT, PTR, PTR, SIZE),
+        "GetCurrentProcess": (PTR,),
+        "GetExitCodeProcess": (INT, PTR, PTR),
+        "GetProcessTimes": (INT, PTR, PTR, PTR, PTR, PTR),
+        "IsWow64Process": (INT, PTR, PTR),
+        "Module32FirstW": (INT, PTR, PTR),
+        "Module32NextW": (INT, PTR, PTR),
+        "OpenProcess": (PTR, DWORD, INT, DWORD),
+        "Process32FirstW": (INT, PTR, PTR),
+        "Process32NextW": (INT, PTR, PTR),
+        "QueryFullProcessImageNameW": (INT, PTR, DWORD, PTR, PTR),
+        "ReadProcessMemory": (INT, PTR, PTR, PTR, SIZE, PTR),
+        "Thread32First": (INT, PTR, PTR),
+        "Thread32Next": (INT, PTR, PTR),
+        "VirtualAllocEx": (PTR, PTR, PTR, SIZE, DWORD, DWORD),
+        "VirtualFreeEx": (INT, PTR, PTR, SIZE, DWORD),
+        "VirtualProtectEx": (INT, PTR, PTR, SIZE, DWORD, PTR),
+        "VirtualQueryEx": (SIZE, PTR, PTR, PTR, SIZE),
+        "WaitForSingleObject": (DWORD, PTR, DWORD),
+        "WriteProcessMemory": (INT, PTR, PTR, PTR, SIZE, PTR),
+    },
+    "advapi32": {
+        "AdjustTokenPrivileges": (INT, PTR, INT, PTR, DWORD, PTR, PTR),
+        "CloseServiceHandle": (INT, PTR),
+        "EnumServicesStatusExW": (INT, PTR, INT, DWORD, DWORD, PTR, DWORD, PTR, PTR, PTR, PTR),
+        "LookupPrivilegeValueW": (INT, PTR, c_wchar_p, PTR),
+        "OpenProcessToken": (INT, PTR, DWORD, PTR),
+        "OpenSCManagerW": (PTR, PTR, PTR, DWORD),
+    },
+    "ntdll": {
+        "NtQueryInformationProcess": (INT, PTR, INT, PTR, DWORD, PTR),
+    },
+}
+
+
+class Win32Error(OSError):
+    def __init__(self, function: str, code: int, text: str) -> None:
+        super().__init__(f"{function} failed with error {code} ({text})")
+        self.code = code
+
+
+class Win32:
+    """The functions above as attributes. Tests put a fake in its place where Wine differs from Windows."""
+
+    def __init__(self) -> None:
+        if sys.platform == "win32":
+            for library_name, prototypes in _PROTOTYPES.items():
+                library = ctypes.WinDLL(library_name, use_last_error=True)
+                for name, (result, *arguments) in prototypes.items():
+                    function = getattr(library, name)
+                    function.restype, function.argtypes = result, arguments
+                    setattr(self, name, function)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name} has no prototype")
+
+    def error(self, function: str) -> Win32Error:
+        """The failure of the call that this thread has just made."""
+        code, text = 0, ""
+        if sys.platform == "win32":
+            code = ctypes.get_last_error()
+            text = ctypes.FormatError(code).strip().rstrip(".")
+        return Win32Error(function, code, text)

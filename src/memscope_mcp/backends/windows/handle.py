@@ -1,0 +1,77 @@
+"""An open process handle, which also keeps its pid from being given out again."""
+
+import ctypes
+import struct
+from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Self
+
+from memscope_mcp.backends.windows import api
+from memscope_mcp.backends.windows.api import Win32
+
+QUERY_LIMITED = 0x1000
+READ_ACCESS = 0x100000 | 0x400 | 0x10  # SYNCHRONIZE, QUERY_INFORMATION, VM_READ
+WRITE_ACCESS = READ_ACCESS | 0x20 | 0x8 | 0x2  # VM_WRITE, VM_OPERATION, CREATE_THREAD
+_STILL_ACTIVE = 259
+_WAIT_TIMEOUT = 258
+
+
+class ProcessHandle:
+    def __init__(self, win32: Win32, pid: int, access: int) -> None:
+        self.win32 = win32
+        self.value: int | None = win32.OpenProcess(access, False, pid)
+        if not self.value:
+            raise win32.error("OpenProcess")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        value, self.value = self.value, None
+        if value:
+            self.win32.CloseHandle(value)
+
+    def running(self, wait_ms: int = 0) -> bool:
+        """The exit code is set before the handle is signalled, but 259 is a possible exit code: ask both."""
+        code = c_uint32()
+        if not self.win32.GetExitCodeProcess(self.value, byref(code)) or code.value != _STILL_ACTIVE:
+            return False
+        return bool(self.win32.WaitForSingleObject(self.value, wait_ms) == _WAIT_TIMEOUT)
+
+    def image_path(self) -> str | None:
+        path, length = ctypes.create_unicode_buffer(32768), c_uint32(32768)
+        return path.value if self.win32.QueryFullProcessImageNameW(self.value, 0, path, byref(length)) else None
+
+    def creation_time(self) -> int:
+        created, *others = (c_uint64() for _ in range(4))
+        self.win32.GetProcessTimes(self.value, byref(created), *map(byref, others))
+        return created.value
+
+    def is_32_bit(self) -> bool:
+        answer = c_uint32()
+        return bool(self.win32.IsWow64Process(self.value, byref(answer)) and answer.value)
+
+    def query(self, address: int) -> api.MemoryBasicInformation:
+        information = api.MemoryBasicInformation()
+        if not self.win32.VirtualQueryEx(self.value, address, byref(information), ctypes.sizeof(information)):
+            raise self.win32.error("VirtualQueryEx")
+        return information
+
+    def read_into(self, address: int, buffer: memoryview) -> bool:
+        """All or nothing: after a failure, the count that Windows reports cannot be relied on."""
+        local = byref(ctypes.c_char.from_buffer(buffer))
+        return bool(self.win32.ReadProcessMemory(self.value, address, local, len(buffer), None))
+
+    def write(self, address: int, data: bytes) -> bool:
+        return bool(self.win32.WriteProcessMemory(self.value, address, data, len(data), byref(c_size_t())))
+
+
+def enable_debug_privilege(win32: Win32) -> None:
+    """An elevated user holds SeDebugPrivilege, but switched off. For anyone else this changes nothing."""
+    token, luid = c_void_p(), ctypes.create_string_buffer(8)
+    if win32.OpenProcessToken(win32.GetCurrentProcess(), 0x20, byref(token)):  # TOKEN_ADJUST_PRIVILEGES
+        if win32.LookupPrivilegeValueW(None, "SeDebugPrivilege", luid):
+            win32.AdjustTokenPrivileges(token, False, struct.pack("<I8sI", 1, luid.raw, 2), 0, None, None)
+        win32.CloseHandle(token)

@@ -1,0 +1,83 @@
+"""Lists and opens Windows processes."""
+
+from contextlib import ExitStack, suppress
+
+from memscope_mcp.backends.windows import api, toolhelp
+from memscope_mcp.backends.windows.api import Win32, Win32Error
+from memscope_mcp.backends.windows.handle import (
+    QUERY_LIMITED,
+    READ_ACCESS,
+    WRITE_ACCESS,
+    ProcessHandle,
+    enable_debug_privilege,
+)
+from memscope_mcp.backends.windows.peb import Peb
+from memscope_mcp.backends.windows.services import list_services
+from memscope_mcp.backends.windows.target import WindowsTarget
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.formats.image import Image
+from memscope_mcp.formats.pe import MACHINE_ARM64, PeImage
+from memscope_mcp.target import Identity, Process, Service, Target, no_such_process, reader_at
+
+
+class WindowsHost:
+    def __init__(self, win32: Win32 | None = None) -> None:
+        self._win32 = win32 or Win32()
+        enable_debug_privilege(self._win32)
+
+    def processes(self) -> list[Process]:
+        return toolhelp.processes(self._win32)
+
+    def process(self, pid: int) -> Process | None:
+        return next((process for process in self.processes() if process.pid == pid), None)
+
+    def image_path(self, pid: int) -> str | None:
+        with suppress(OSError), ProcessHandle(self._win32, pid, QUERY_LIMITED) as handle:
+            return handle.image_path()
+        return None
+
+    def command_line(self, pid: int) -> str | None:
+        with suppress(OSError), ProcessHandle(self._win32, pid, READ_ACCESS) as handle:
+            return Peb(handle).command_line()
+        return None
+
+    def services(self) -> list[Service]:
+        try:
+            return list_services(self._win32)
+        except Win32Error as error:
+            raise MemscopeError(Code.SERVICE_QUERY_FAILED, f"Cannot list the services: {error}.") from None
+
+    def open(self, pid: int, *, writable: bool) -> Target:
+        with ExitStack() as on_failure:
+            handle = on_failure.enter_context(self._open_handle(pid, WRITE_ACCESS if writable else READ_ACCESS))
+            if not handle.running() or not (process := self.process(pid)):
+                raise no_such_process(pid)
+            identity = Identity(process, handle.image_path(), handle.creation_time())
+            target = WindowsTarget(handle, identity, writable=writable)
+            if kind := "a 32-bit process" if handle.is_32_bit() else _foreign_machine(target):
+                raise MemscopeError(Code.UNSUPPORTED_TARGET, f"{process.name} (pid {pid}) is {kind}; x64 is supported.")
+            on_failure.pop_all()
+            return target
+
+    def _open_handle(self, pid: int, access: int) -> ProcessHandle:
+        if not 0 < pid < 1 << 32:
+            raise no_such_process(pid)
+        try:
+            return ProcessHandle(self._win32, pid, access)
+        except Win32Error as error:
+            if error.code == api.ERROR_INVALID_PARAMETER:
+                raise no_such_process(pid) from None
+            raise MemscopeError(
+                Code.ACCESS_DENIED,
+                f"Windows refuses access to pid {pid}: {error}. If it is elevated or another user's, start the MCP "
+                "client as administrator. A protected process cannot be opened at all.",
+            ) from None
+
+
+def _foreign_machine(target: Target) -> str | None:
+    """On Windows for Arm, native processes are 64-bit too. A header that cannot be read proves nothing."""
+    with suppress(MemscopeError, IndexError):
+        program = target.modules()[0]
+        if PeImage(Image(reader_at(target, program.base), program.size)).machine == MACHINE_ARM64:
+            return "an Arm process"
+    return None

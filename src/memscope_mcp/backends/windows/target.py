@@ -1,0 +1,151 @@
+"""One live Windows process."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from time import perf_counter
+from typing import BinaryIO
+
+from memscope_mcp.backends.windows import api, toolhelp
+from memscope_mcp.backends.windows.api import Win32Error
+from memscope_mcp.backends.windows.control import WindowsControl
+from memscope_mcp.backends.windows.handle import ProcessHandle
+from memscope_mcp.backends.windows.peb import Peb
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.formats.api_sets import MAX_SIZE, find_host
+from memscope_mcp.formats.image import Image
+from memscope_mcp.target import (
+    ALL_MEMORY,
+    PAGE_SIZE,
+    USER_SPACE_END,
+    Identity,
+    MemoryType,
+    Module,
+    Protection,
+    Region,
+    Span,
+    State,
+    Thread,
+    reader_at,
+    target_exited,
+)
+
+_MEM_COMMIT, _MEM_FREE = 0x1000, 0x10000
+_TYPES = {0x1000000: MemoryType.IMAGE, 0x40000: MemoryType.MAPPED}
+_EXIT_GRACE_MS = 100
+# A query costs by the size of its region. Trusting it for this multiple of its cost keeps queries to 5% of the time.
+_TRUST_FACTOR = 20
+_MAX_TRUST_SECONDS = 0.05
+
+
+class WindowsTarget:
+    """Reads only what a query has just shown to be readable.
+
+    So a guard page is never touched; and Wine, which reads no-access pages and stalls on unmapped ones, behaves.
+    """
+
+    def __init__(self, handle: ProcessHandle, identity: Identity, *, writable: bool) -> None:
+        self.identity = identity
+        self._handle = handle
+        self._readable = (0, 0, 0.0)  # start, end, and until when that is trusted
+        self.control = WindowsControl(handle, self._forget_readable) if writable else None
+
+    def alive(self) -> bool:
+        return self._handle.running()
+
+    def read_into(self, address: int, buffer: memoryview) -> int:
+        done, size = 0, len(buffer)
+        step = size
+        while done < size:
+            count = min(self._readable_end(address + done) - address - done, size - done, step)
+            if count <= 0:
+                break
+            if self._handle.read_into(address + done, buffer[done : done + count]):
+                done += count
+                continue
+            # The pages changed since the query, or are committed and yet unreadable. Close in on the first bad one.
+            self._check_alive()
+            self._forget_readable()
+            rest_of_page = PAGE_SIZE - (address + done) % PAGE_SIZE
+            if count <= rest_of_page:
+                break
+            step = max(rest_of_page, count // 2)
+        return done
+
+    def regions(self, within: Sequence[Span] = ALL_MEMORY) -> Iterator[Region]:
+        for span in within:
+            position = span.start
+            while position < span.end:
+                position, region = self._region_at(position)
+                if region:
+                    yield region.clipped(span)
+
+    def untouched(self, span: Span) -> Iterator[Span]:
+        return iter(())  # Windows does not tell unused committed pages from paged-out ones
+
+    def modules(self) -> list[Module]:
+        try:
+            modules = toolhelp.modules(self._handle.win32, self.identity.process.pid)
+        except Win32Error as error:
+            self._check_alive()
+            raise MemscopeError(Code.READ_ERROR, f"Cannot list the modules: {error}.") from None
+        self._check_alive()
+        return modules
+
+    def threads(self) -> list[Thread]:
+        self._check_alive()
+        return toolhelp.threads(self._handle.win32, self.identity.process.pid)
+
+    def module_files(self, module: Module) -> Iterator[BinaryIO]:
+        return iter(())  # a PE image has all its tables in memory
+
+    def api_set_host(self, api_set: str, importer: str) -> str | None:
+        with suppress(OSError, MemscopeError):
+            return find_host(Image(reader_at(self, Peb(self._handle).api_set_map()), MAX_SIZE), api_set, importer)
+        return None
+
+    def close(self) -> None:
+        self._handle.close()
+
+    def _check_alive(self, wait_ms: int = 0) -> None:
+        if not self._handle.running(wait_ms):
+            raise target_exited(self.identity.process)
+
+    def _forget_readable(self) -> None:
+        self._readable = (0, 0, 0.0)
+
+    def _readable_end(self, address: int) -> int:
+        """Where the readable region around `address` ends; `address` itself if there is none."""
+        start, end, trusted_until = self._readable
+        asked = perf_counter()
+        if start <= address < end and asked < trusted_until:
+            return end
+        region = self._region_at(address)[1] if 0 <= address < USER_SPACE_END else None
+        if not region or not region.readable:
+            return address
+        answered = perf_counter()
+        trust = min(_TRUST_FACTOR * (answered - asked), _MAX_TRUST_SECONDS)
+        self._readable = (region.start, region.end, answered + trust)
+        return region.end
+
+    def _region_at(self, address: int) -> tuple[int, Region | None]:
+        """The end of the pages that are like the one at `address`, and their region unless they are free."""
+        try:
+            found = self._handle.query(address)
+        except Win32Error as error:
+            if error.code == api.ERROR_INVALID_PARAMETER:  # above the highest address that the process can use
+                self._check_alive()
+                return USER_SPACE_END, None
+            self._check_alive(_EXIT_GRACE_MS)  # a process refuses queries a moment before it counts as ended
+            unknown = Region(address, USER_SPACE_END, Protection.PAGE_NOACCESS, MemoryType.PRIVATE, State.UNKNOWN)
+            return USER_SPACE_END, unknown
+        end = found.base + found.size
+        if found.state == _MEM_FREE:
+            return end, None
+        committed = found.state == _MEM_COMMIT
+        return end, Region(
+            found.base,
+            end,
+            found.protection if committed else 0,  # undefined for reserved pages
+            _TYPES.get(found.type, MemoryType.PRIVATE),
+            State.COMMIT if committed else State.RESERVE,
+        )

@@ -1,0 +1,60 @@
+"""Processes, modules and threads from Toolhelp snapshots."""
+
+import ctypes
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from memscope_mcp.backends.windows import api
+from memscope_mcp.backends.windows.api import Win32
+from memscope_mcp.target import Module, Process, Thread
+
+_SNAP_PROCESSES, _SNAP_THREADS, _SNAP_MODULES = 0x2, 0x4, 0x8
+_SNAPSHOT_TRIES = 20
+
+
+def processes(win32: Win32) -> list[Process]:
+    entries = _entries(win32, _SNAP_PROCESSES, 0, api.ProcessEntry(), "Process32FirstW", "Process32NextW")
+    # Keyed by pid, because Wine can list one twice.
+    return list({row.pid: Process(row.pid, row.name, row.parent_pid, row.threads) for row in entries}.values())
+
+
+def modules(win32: Win32, pid: int) -> list[Module]:
+    """In load order, so the executable is first."""
+    entries = _entries(win32, _SNAP_MODULES, pid, api.ModuleEntry(), "Module32FirstW", "Module32NextW")
+    return [Module(row.name, row.base, row.size, row.path) for row in entries]
+
+
+def threads(win32: Win32, pid: int) -> list[Thread]:
+    entries = _entries(win32, _SNAP_THREADS, 0, api.ThreadEntry(), "Thread32First", "Thread32Next")
+    return [Thread(row.tid, row.priority) for row in entries if row.pid == pid]
+
+
+def _entries(win32: Win32, kind: int, pid: int, entry: ctypes.Structure, first: str, following: str) -> Iterator[Any]:
+    snapshot = _take_snapshot(win32, kind, pid)
+    try:
+        function = first
+        while True:
+            entry.entry_size = ctypes.sizeof(entry)
+            if not getattr(win32, function)(snapshot, ctypes.byref(entry)):
+                error = win32.error(function)
+                if error.code == api.ERROR_NO_MORE_FILES:
+                    return
+                raise error
+            yield entry
+            function = following
+    finally:
+        win32.CloseHandle(snapshot)
+
+
+def _take_snapshot(win32: Win32, kind: int, pid: int) -> int:
+    for _ in range(_SNAPSHOT_TRIES):
+        snapshot: int = win32.CreateToolhelp32Snapshot(kind, pid)
+        if snapshot != api.INVALID_HANDLE:
+            return snapshot
+        error = win32.error("CreateToolhelp32Snapshot")
+        # Both mean that the loader's list is changing or not yet built.
+        if error.code not in (api.ERROR_BAD_LENGTH, api.ERROR_PARTIAL_COPY):
+            break
+        time.sleep(0.01)
+    raise error

@@ -1,0 +1,58 @@
+"""The token through which long work learns that it must stop, and tells how far it is."""
+
+import math
+import threading
+import time
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Stop(StrEnum):
+    CANCELLED = "cancelled"
+    TARGET_CHANGED = "target_changed"
+    TIMEOUT = "timeout"
+
+
+class Progress(NamedTuple):
+    done: float
+    total: float | None
+    message: str
+
+
+class Token:
+    """Joins cancellation, a deadline and the retirement of a lease. Any thread may use it."""
+
+    def __init__(self, *, wants_progress: bool = False) -> None:
+        self.wants_progress = wants_progress
+        self.progress: Progress | None = None
+        self.deadline = math.inf
+        self._cancelled = False
+        self._retired: threading.Event | None = None
+        self._parent: Token | None = None
+
+    def child(self, seconds: float, retired: threading.Event | None = None) -> "Token":
+        """A token that stops with this one, after `seconds`, or when `retired` is set."""
+        child = Token(wants_progress=self.wants_progress)
+        child.deadline = min(self.deadline, time.monotonic() + seconds)
+        child._retired = retired
+        child._parent = self
+        return child
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def stop_reason(self) -> Stop | None:
+        if self._cancelled:
+            return Stop.CANCELLED
+        if self._parent and (reason := self._parent.stop_reason()):
+            return reason
+        if self._retired and self._retired.is_set():
+            return Stop.TARGET_CHANGED
+        return Stop.TIMEOUT if time.monotonic() >= self.deadline else None
+
+    def report(self, progress: Progress) -> None:
+        """Leave `progress` where whoever made the outermost token looks for it."""
+        if self._parent:
+            self._parent.report(progress)
+        else:
+            self.progress = progress

@@ -1,0 +1,1 @@
+"""A tour of the server, through a real MCP client, on a child process of its own."""

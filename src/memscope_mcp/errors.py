@@ -1,0 +1,101 @@
+"""The one error type, its codes, and the phrases that error texts share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from enum import StrEnum, auto
+from typing import Any
+
+
+class Code(StrEnum):
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[str]) -> str:
+        return name
+
+    # Attachment and guards
+    ACCESS_DENIED = auto()
+    AMBIGUOUS_PROCESS = auto()
+    LIMIT_EXCEEDED = auto()
+    MODULE_REFRESH_FAILED = auto()
+    NOT_ALLOWED = auto()
+    NOT_ATTACHED = auto()
+    PROCESS_NOT_FOUND = auto()
+    READ_ONLY = auto()
+    SERVICE_QUERY_FAILED = auto()
+    TARGET_EXITED = auto()
+    UNSUPPORTED_TARGET = auto()
+
+    # Addresses and images
+    AMBIGUOUS_MODULE = auto()
+    INVALID_ADDRESS = auto()
+    INVALID_IMAGE = auto()
+    MODULE_NOT_FOUND = auto()
+
+    # Reading
+    ACCESS_VIOLATION = auto()
+    INVALID_ANNOTATION_LEVEL = auto()
+    INVALID_MAX_ENTRIES = auto()
+    INVALID_POINTER = auto()
+    INVALID_SIZE = auto()
+    INVALID_START_OFFSET = auto()
+    READ_ERROR = auto()
+    UNKNOWN_TYPE = auto()
+
+    # Writing
+    ALLOCATION_FAILED = auto()
+    COMPONENT_COUNT_MISMATCH = auto()
+    INVALID_BYTES_FORMAT = auto()
+    INVALID_VALUE_FORMAT = auto()
+    MEMORY_NOT_WRITABLE = auto()
+    UNSUPPORTED_COMPOSITE_TYPE = auto()
+    VALIDATION_FAILED = auto()
+    VALUE_FORMAT_ERROR = auto()
+    VALUE_LENGTH_MISMATCH = auto()
+    VALUE_OUT_OF_RANGE = auto()
+    VERIFY_MISMATCH = auto()
+    VERIFY_READ_FAILED = auto()
+    WRITE_ERROR = auto()
+
+    # Scanning
+    CURSOR_STALE = auto()
+    INTERNAL_SCAN_ERROR = auto()
+    INVALID_CURSOR = auto()
+    INVALID_MODE = auto()
+    INVALID_PATTERN = auto()
+    INVALID_SCOPE = auto()
+    PROCESS_NOT_ATTACHED = auto()
+    SECTION_NOT_FOUND = auto()
+    TARGET_CHANGED = auto()
+
+    # Anywhere
+    INTERNAL_ERROR = auto()
+    INVALID_ARGUMENT = auto()
+
+
+class MemscopeError(RuntimeError):
+    """A failure with a code, its cause in words, and the extra fields of its envelope."""
+
+    def __init__(self, error: Code, detail: str, /, **extra: Any) -> None:
+        super().__init__(detail)
+        self.error = error
+        self.detail = detail
+        self.extra = extra
+
+    def recoded(self, error: Code, /, **extra: Any) -> "MemscopeError":
+        """The same cause under the code that another operation promises for it."""
+        return MemscopeError(error, self.detail, **{**self.extra, **extra})
+
+    def fields(self) -> dict[str, Any]:
+        return {"error": self.error.value, "detail": self.detail, **self.extra}
+
+
+def quoted(value: object, limit: int = 80) -> str:
+    """A user's value, short enough to stand in a message."""
+    text = f"'{value}'" if isinstance(value, str) else repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, with a space before it; empty if none is near."""
+    spelled = {choice.casefold(): choice for choice in choices}
+    nearest = get_close_matches(name[:100].casefold(), spelled, n=1)
+    return f" Did you mean '{spelled[nearest[0]]}'?" if nearest else ""

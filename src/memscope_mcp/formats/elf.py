@@ -1,0 +1,142 @@
+"""Segments and dynamic symbols of a loaded ELF image, and the sections that only its file lists."""
+
+from typing import NamedTuple
+
+from memscope_mcp.formats.image import Export, Image, Section, malformed, text_in
+
+MAGIC = b"\x7fELF"
+_HEADER = "<4sBB10xHH12xQQ6xHHHHH"
+_HEADER_SIZE, _SEGMENT_SIZE = 64, 56
+_PT_LOAD, _PT_DYNAMIC, _PT_NOTE = 1, 2, 4
+_DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_STRSZ, _DT_JMPREL = 2, 4, 5, 6, 7, 8, 10, 23
+_DT_GNU_HASH, _DT_VERSYM = 0x6FFFFEF5, 0x6FFFFFF0
+_STT_TLS, _STT_GNU_IFUNC = 6, 10
+_SHN_UNDEF, _SHN_ABS = 0, 0xFFF1
+_SHT_NOBITS, _SHF_ALLOC, _SHF_TLS = 8, 0x2, 0x400
+_R_IRELATIVE = (37, 1032)  # x86-64, AArch64
+_HIDDEN_VERSION = 0x8000
+
+
+class Segment(NamedTuple):
+    type: int
+    flags: int
+    file_offset: int
+    address: int
+    file_size: int
+    memory_size: int
+
+    @property
+    def executable(self) -> bool:
+        return bool(self.flags & 1)
+
+
+class ElfImage:
+    def __init__(self, image: Image, base: int) -> None:
+        self._image = image
+        self._base = base
+        magic, word_size, byte_order, _, _, table, _, _, count, *_ = image.record(_HEADER, 0)
+        if (magic, word_size, byte_order) != (MAGIC, 2, 1):
+            raise malformed("there is no 64-bit little-endian ELF header")
+        self._segment_table = (table, count * _SEGMENT_SIZE)
+        self._segments = [Segment(*row) for row in image.table("<IIQQ8xQQ8x", table, count)]
+        self.loads = [segment for segment in self._segments if segment.type == _PT_LOAD]
+        if not self.loads:
+            raise malformed("there is no loadable segment")
+        self.link_base = self.loads[0].address - self.loads[0].file_offset
+
+    @property
+    def memory_size(self) -> int:
+        return max(load.address + load.memory_size for load in self.loads) - self.link_base
+
+    def was_loaded_from(self, file: Image) -> bool:
+        """Whether the file has the same headers and notes, the build id among them."""
+        places = [(0, 0, _HEADER_SIZE), (self._segment_table[0], *self._segment_table)]
+        places += [
+            (note.address - self.link_base, note.file_offset, note.file_size)
+            for note in self._segments
+            if note.type == _PT_NOTE and note.address
+        ]
+        return all(
+            file_offset + size <= file.size and self._image.bytes_at(offset, size) == file.bytes_at(file_offset, size)
+            for offset, file_offset, size in places
+        )
+
+    def sections(self, file: Image) -> list[Section]:
+        """The sections that take up memory."""
+        *_, table, _, _, _, count, names_index = file.record(_HEADER, 0)
+        rows = list(file.table("<IIQQQQ24x", table, count))
+        if names_index >= len(rows):
+            raise malformed("the file has no section table")
+        names = file.bytes_at(*rows[names_index][4:])
+        return [
+            Section(text_in(names, name), address - self.link_base, size)
+            for name, kind, flags, address, _, size in rows
+            if flags & _SHF_ALLOC and not (flags & _SHF_TLS and kind == _SHT_NOBITS)
+        ]
+
+    def exports(self) -> list[Export]:
+        """Defined dynamic symbols. Of a name's versions, the default one comes first."""
+        tags = self._dynamic_tags()
+        if not {_DT_SYMTAB, _DT_STRTAB, _DT_STRSZ} <= tags.keys():
+            return []
+        count = self._symbol_count(tags)
+        names = self._image.bytes_at(self._offset(tags[_DT_STRTAB]), tags[_DT_STRSZ])
+        symbols = list(self._image.table("<IBxHQQ", self._offset(tags[_DT_SYMTAB]), count))
+        if _DT_VERSYM in tags:
+            versions = [version for (version,) in self._image.table("<H", self._offset(tags[_DT_VERSYM]), count)]
+            symbols = [symbols[index] for index in sorted(range(count), key=lambda i: versions[i] & _HIDDEN_VERSION)]
+        indirect = any(info & 0xF == _STT_GNU_IFUNC for _, info, *_ in symbols)
+        chosen = self._chosen_implementations(tags) if indirect else {}
+        exports = []
+        for name, info, section, address, size in symbols:
+            if not name or section in (_SHN_UNDEF, _SHN_ABS) or info & 0xF == _STT_TLS:
+                continue
+            offset = address - self.link_base
+            if info & 0xF == _STT_GNU_IFUNC:
+                exports.append(
+                    Export(text_in(names, name), chosen.get(address, offset), unresolved=address not in chosen)
+                )
+            else:
+                exports.append(Export(text_in(names, name), offset, size))
+        return exports
+
+    def _dynamic_tags(self) -> dict[int, int]:
+        tags: dict[int, int] = {}
+        for segment in self._segments:
+            if segment.type == _PT_DYNAMIC:
+                for tag, value in self._image.table("<qQ", segment.address - self.link_base, segment.file_size // 16):
+                    if not tag:
+                        return tags
+                    tags[tag] = value
+        return tags
+
+    def _offset(self, pointer: int) -> int:
+        """glibc relocates the dynamic section's pointers in place; musl and the vDSO leave them as linked."""
+        return pointer - (self._base if 0 <= pointer - self._base < self._image.size else self.link_base)
+
+    def _symbol_count(self, tags: dict[int, int]) -> int:
+        if _DT_HASH in tags:
+            return int(self._image.record("<4xI", self._offset(tags[_DT_HASH]))[0])
+        if _DT_GNU_HASH not in tags:
+            return 0
+        table = self._offset(tags[_DT_GNU_HASH])
+        bucket_count, first_hashed, bloom_words = self._image.record("<III", table)
+        buckets = table + 16 + 8 * bloom_words
+        last: int = max(self._image.table("<I", buckets, bucket_count), default=(0,))[0]
+        if last < first_hashed:
+            return int(first_hashed)
+        # The highest bucket's chain ends at the last symbol, whose entry has its low bit set.
+        for index in range(last, last + 65536):
+            if self._image.record("<I", buckets + 4 * (bucket_count + index - first_hashed))[0] & 1:
+                return index + 1
+        raise malformed("a symbol hash chain never ends")
+
+    def _chosen_implementations(self, tags: dict[int, int]) -> dict[int, int]:
+        """For each indirect function that the module calls itself: resolver's address -> offset of what it chose."""
+        chosen = {}
+        for table, size in ((_DT_RELA, _DT_RELASZ), (_DT_JMPREL, _DT_PLTRELSZ)):
+            if table in tags and size in tags:
+                for slot, kind, resolver in self._image.table("<QI4xq", self._offset(tags[table]), tags[size] // 24):
+                    if kind in _R_IRELATIVE:
+                        chosen[resolver] = self._image.record("<Q", slot - self.link_base)[0] - self._base
+        return chosen

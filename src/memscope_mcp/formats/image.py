@@ -1,0 +1,60 @@
+"""What the image readers share."""
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from memscope_mcp.errors import Code, MemscopeError
+
+_MAX_TABLE_BYTES = 64 << 20
+
+
+class Section(NamedTuple):
+    name: str
+    offset: int  # from the module's base
+    size: int
+
+
+class Export(NamedTuple):
+    name: str
+    offset: int
+    size: int = 0
+    forwarder: str | None = None  # PE: `module.name` or `module.#ordinal`
+    ordinal: int | None = None
+    unresolved: bool = False  # ELF: `offset` is only the code that picks an implementation
+
+
+def malformed(cause: str) -> MemscopeError:
+    return MemscopeError(Code.INVALID_IMAGE, cause)
+
+
+class Image:
+    """Bounds-checked access to a module or a file, whose tables may be damaged or wiped."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read = read
+        self.size = size
+
+    def bytes_at(self, offset: int, size: int) -> bytes:
+        if offset < 0 or not 0 <= size <= _MAX_TABLE_BYTES or offset + size > self.size:
+            raise malformed(f"a table of {size} bytes at offset {offset:#x} does not fit the image")
+        data = self._read(offset, size)
+        if len(data) < size:
+            raise malformed(f"offset {offset + len(data):#x} is unreadable")
+        return data
+
+    def record(self, layout: str, offset: int) -> tuple[Any, ...]:
+        return struct.unpack(layout, self.bytes_at(offset, struct.calcsize(layout)))
+
+    def table(self, layout: str, offset: int, count: int) -> Iterator[tuple[Any, ...]]:
+        return struct.iter_unpack(layout, self.bytes_at(offset, count * struct.calcsize(layout)))
+
+    def text_at(self, offset: int) -> str:
+        return text_in(self._read(offset, max(0, min(4096, self.size - offset))), 0)
+
+
+def text_in(strings: bytes, offset: int) -> str:
+    end = strings.find(b"\0", offset, offset + 65536)
+    if end < 0:
+        raise malformed("a name runs past the end of its table")
+    return strings[offset:end].decode(errors="replace")

@@ -1,0 +1,1 @@
+"""Typed reads and writes, pointer chains and annotated dumps."""

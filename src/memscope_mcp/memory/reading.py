@@ -1,0 +1,39 @@
+"""Typed reads."""
+
+from typing import Any
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.values.types import MAX_TEXT_UNITS, Bytes, Composite, Scalar, Text, byte_string
+
+
+class Items:
+    """Adjacent values, read at once and decoded only as far as they are shown."""
+
+    def __init__(self, lease: Lease, address: int, value_type: Scalar | Composite | Bytes, count: int) -> None:
+        self._type = value_type
+        if isinstance(value_type, Bytes):
+            self.count, self.item_size = value_type.length or count, 1
+        else:
+            self.count, self.item_size = count, value_type.size
+        if self.count < 0:
+            raise MemscopeError(Code.READ_ERROR, f"count must not be negative, but it is {count}.")
+        self._data = lease.read(address, self.count * self.item_size)
+
+    def value(self, shown: int) -> Any:
+        """The first `shown` items: a byte string, a list, or the item itself if only one was read."""
+        size = self.item_size
+        if isinstance(self._type, Bytes):
+            return byte_string(self._data[:shown])
+        if self.count == 1:
+            return self._type.decode(self._data)
+        return [self._type.decode(self._data[start : start + size]) for start in range(0, shown * size, size)]
+
+
+def read_string(lease: Lease, address: int, text: Text) -> dict[str, Any]:
+    data, terminated = lease.read_text(address, text, MAX_TEXT_UNITS)
+    value = text.decode(data)
+    fields = {"value": value, "size": len(data) + text.unit * terminated, "length": len(value)}
+    if not terminated:
+        fields["note"] = f"There is no terminator in the first {len(data)} bytes; the text goes on."
+    return fields

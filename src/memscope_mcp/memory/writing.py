@@ -1,0 +1,42 @@
+"""Writes that are checked by reading back."""
+
+from typing import Any
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.values.types import byte_string
+
+
+def write_verified(lease: Lease, address: int, data: bytes) -> bytes:
+    """Returns the old bytes. If the new ones do not read back, tries to restore them and raises."""
+    lease.check_writable(address, len(data))
+    try:
+        old = lease.read(address, len(data))
+    except MemscopeError as error:
+        raise error.recoded(Code.VALIDATION_FAILED) if error.error is Code.READ_ERROR else error from None
+    lease.write(address, data)
+    written = {"old_value": byte_string(old), "new_value": byte_string(data)}
+    try:
+        actual = lease.read(address, len(data))
+    except MemscopeError as error:
+        raise error.recoded(Code.VERIFY_READ_FAILED, **written, rollback=_roll_back(lease, address, old)) from None
+    if actual != data:
+        raise MemscopeError(
+            Code.VERIFY_MISMATCH,
+            "The bytes read back differ from those written; the target probably rewrites this place.",
+            **written,
+            expected=byte_string(data),
+            actual=byte_string(actual),
+            actual_value=byte_string(actual),
+            rollback=_roll_back(lease, address, old),
+        )
+    return old
+
+
+def _roll_back(lease: Lease, address: int, old: bytes) -> dict[str, Any]:
+    report = {"attempted": True, "success": True, "value": byte_string(old)}
+    try:
+        lease.write(address, old)
+    except MemscopeError as error:
+        report |= {"success": False, "error": error.detail}
+    return report

@@ -1,0 +1,1 @@
+"""Pattern scans. Only `matcher` and `dense` import Hyperscan and NumPy, when the first scan needs them."""

@@ -1,0 +1,62 @@
+"""Cuts a scope into chunks, lazily, so that a scan that ends early never walks the rest."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+from memscope_mcp.target import Region, Span, State, Target
+
+
+class Chunk(NamedTuple):
+    """Hits that start in [start, stop) belong to it. It reads on to `end`, so that the last of them fits."""
+
+    start: int
+    stop: int
+    end: int
+
+
+class Plan:
+    def __init__(self, target: Target, within: Sequence[Span], selects: Callable[[Region], bool]) -> None:
+        self._target = target
+        self._within = within
+        self._selects = selects
+        self.region_count = 0
+        self.span_count = 0
+        self.bytes_planned = 0
+
+    def total_bytes(self) -> int:
+        return sum(region.end - region.start for region in self._target.regions(self._within) if self._selects(region))
+
+    def chunks(self, size: int, overlap: int, wants_zeros: Callable[[], bool]) -> Iterator[Chunk]:
+        """Chunks by rising address. Untouched memory is passed over whenever zeros alone cannot be a hit."""
+        for span in self._spans(self._target.regions(self._within)):
+            self.span_count += 1
+            position = span.start
+            untouched = self._target.untouched(span) if span.end - span.start > size else ()
+            for zeros in chain(untouched, [Span(span.end, span.end)]):
+                resume = max(zeros.start, zeros.end - overlap)  # a hit from here on may reach past the zeros
+                while position < resume:
+                    if position >= zeros.start and not wants_zeros():
+                        stop = resume
+                    else:
+                        stop = min(position + size, zeros.start if position < zeros.start else resume)
+                        yield Chunk(position, stop, min(stop + overlap, span.end))
+                    self.bytes_planned += stop - position
+                    position = stop
+
+    def _spans(self, regions: Iterable[Region]) -> Iterator[Span]:
+        """Selected regions, joined where they touch. Memory that the system would not describe is tried too."""
+        start = end = 0
+        for region in regions:
+            self.region_count += 1
+            if region.state is State.UNKNOWN:
+                region = region._replace(end=region.start + 1)  # enough for the reader to report the gap
+            elif not self._selects(region):
+                continue
+            if region.start != end:
+                if start < end:
+                    yield Span(start, end)
+                start = region.start
+            end = region.end
+        if start < end:
+            yield Span(start, end)

@@ -1,0 +1,78 @@
+"""Runs scans under a lease."""
+
+import importlib
+import os
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from memscope_mcp.cancel import Stop, Token
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.scanning.cursor import Cursors, stale
+from memscope_mcp.scanning.engine import READER_ERROR, Pass, Query, Workers
+from memscope_mcp.scanning.outcome import Outcome
+from memscope_mcp.scanning.pattern import Pattern
+from memscope_mcp.scanning.plan import Plan
+from memscope_mcp.scanning.request import Options
+from memscope_mcp.scanning.scope import resolve_scope
+from memscope_mcp.session.debug_session import DebugSession
+from memscope_mcp.target import Span
+
+_MAX_THREADS = 4  # more would wait for the memory bus and the GIL
+_SCAN_CODES = {
+    Code.NOT_ATTACHED: Code.PROCESS_NOT_ATTACHED,
+    Code.TARGET_EXITED: Code.TARGET_CHANGED,
+    Code.READ_ERROR: Code.INTERNAL_SCAN_ERROR,
+}
+
+
+class Scanner:
+    def __init__(self, session: DebugSession) -> None:
+        self.cursors = Cursors()
+        self._session = session
+        helpers = min(os.cpu_count() or 1, _MAX_THREADS) - 1
+        self._workers = Workers(ThreadPoolExecutor(max(helpers, 1), "scan-helper"), helpers)
+
+    def scan(
+        self,
+        patterns: Sequence[Pattern],
+        options: Options,
+        token: Token,
+        *,
+        wanted: int | None = None,
+        alignment: int = 1,
+        resume_at: int = 0,
+        generation: int = 0,
+    ) -> Outcome:
+        """Look for `wanted` hits of each pattern (by default `max_matches`). A cursor gives the last two arguments."""
+        _import_matchers()  # before the clock starts
+        started = time.monotonic()
+        query = Query(patterns, wanted or options.max_matches, options.mode != "count", alignment)
+        try:
+            with self._session.lease() as lease:
+                if generation not in (0, lease.generation):
+                    raise stale("before the last attach or refresh")
+                lease.check_alive()
+                token = token.child(options.timeout_ms / 1000, lease.retired)
+                scope = resolve_scope(options.scope, lease, options.scope_path)
+                within = [Span(max(start, resume_at), end) for start, end in scope.spans if end > resume_at]
+                run = Pass(lease.target, Plan(lease.target, within, scope.scope.selects), query, self._workers, token)
+                run.run()
+        except MemscopeError as error:
+            raise error.recoded(_SCAN_CODES.get(error.error, error.error)) from None
+        outcome = Outcome(options, scope, lease.modules, run, time.monotonic() - started)
+        if not run.tally.bytes_examined and run.termination in (Stop.TARGET_CHANGED, READER_ERROR):
+            code = Code.INTERNAL_SCAN_ERROR if run.termination == READER_ERROR else Code.TARGET_CHANGED
+            raise MemscopeError(code, outcome.cause())
+        return outcome
+
+    def warm_up(self) -> None:
+        """Load NumPy and Hyperscan in the background, so that neither start-up nor the first scan waits for them."""
+        self._workers.pool.submit(_import_matchers)
+
+    def close(self) -> None:
+        self._workers.pool.shutdown()
+
+
+def _import_matchers() -> None:
+    importlib.import_module("memscope_mcp.scanning.matcher")

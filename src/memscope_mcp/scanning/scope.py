@@ -1,0 +1,167 @@
+"""Where a scan looks: the scope as given, and as resolved against one module snapshot."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from memscope_mcp.address import hex_address, resolve
+from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.scanning.fields import Fields
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.target import ALL_MEMORY, USER_SPACE_END, MemoryType, Module, Region, Span
+
+KINDS = {"all_modules": (), "modules": ("names",), "range": ("start", "end_exclusive"), "process": ()}
+REQUIREMENTS = ("any", "required", "forbidden")
+_ALL_TYPES = tuple(sorted(kind.value for kind in MemoryType))
+
+
+class Scope(NamedTuple):
+    """Plain values only, so that a cursor can carry it."""
+
+    kind: str = "all_modules"
+    names: tuple[str, ...] = ()
+    start: str | int = 0
+    end_exclusive: str | int = 0
+    memory_types: tuple[str, ...] = (MemoryType.IMAGE.value,)
+    executable: str = "any"
+    writable: str = "any"
+    sections: tuple[str, ...] = ()
+
+    def selects(self, region: Region) -> bool:
+        return (
+            region.readable
+            and region.type in self.memory_types
+            and self.executable != ("forbidden" if region.executable else "required")
+            and self.writable != ("forbidden" if region.writable else "required")
+        )
+
+
+class ResolvedScope(NamedTuple):
+    scope: Scope  # a range's bounds are numbers now, so later pages do not follow a pointer that has moved
+    spans: list[Span]
+    sections: list[str]
+    notes: list[str]
+
+    def fingerprint(self) -> str:
+        scope = self.scope
+        essence = (self.spans, sorted(scope.memory_types), scope.executable, scope.writable)
+        return hashlib.sha256(repr(essence).encode()).hexdigest()
+
+
+def parse_scope(value: Any, path: str) -> Scope:
+    if value is None:
+        return Scope()
+    own_keys = [key for keys in KINDS.values() for key in keys]
+    if isinstance(value, str) and value in KINDS:
+        raise MemscopeError(Code.INVALID_SCOPE, f'{path} is an object: {{"kind": "{value}"}}.', field=path)
+    fields = Fields(value, path, Code.INVALID_SCOPE, ["kind", *own_keys, "filters"])
+    kind = fields.choice("kind", KINDS, None)
+    fields.bar([key for key in own_keys if key not in KINDS[kind]], f"with the kind {kind}")
+    given = fields.get("filters")
+    filter_keys = ("memory_types", "executable", "writable", "sections")
+    filters = Fields({} if given is None else given, fields.path("filters"), Code.INVALID_SCOPE, filter_keys)
+    of_modules = kind in ("all_modules", "modules")
+    if filters.get("sections") is not None and not of_modules:
+        raise filters.refusal("sections", "needs the kind all_modules or modules")
+    return Scope(
+        kind,
+        names=fields.names("names", 64, 260) if kind == "modules" else (),
+        start=_bound(fields, "start") if kind == "range" else 0,
+        end_exclusive=_bound(fields, "end_exclusive") if kind == "range" else 0,
+        memory_types=_memory_types(filters) or (Scope().memory_types if of_modules else _ALL_TYPES),
+        executable=filters.choice("executable", REQUIREMENTS, "any"),
+        writable=filters.choice("writable", REQUIREMENTS, "any"),
+        sections=filters.names("sections", 64, 64) if filters.get("sections") is not None else (),
+    )
+
+
+def _bound(fields: Fields, key: str) -> str | int:
+    value = fields.get(key)
+    if type(value) is int or (isinstance(value, str) and value.strip()):
+        return value
+    raise fields.refusal(key, f"must be an address expression or an integer, not {quoted(value)}")
+
+
+def _memory_types(filters: Fields) -> tuple[str, ...]:
+    if filters.get("memory_types") is None:
+        return ()
+    types = filters.names("memory_types", 3, 64)
+    for index, name in enumerate(types):
+        if name not in _ALL_TYPES:
+            raise filters.refusal(f"memory_types[{index}]", f"must be image, mapped or private, not {quoted(name)}")
+    return types
+
+
+def resolve_scope(scope: Scope, lease: Lease, path: str) -> ResolvedScope:
+    if scope.kind == "process":
+        return ResolvedScope(scope, list(ALL_MEMORY), [], [])
+    if scope.kind == "range":
+        return _resolve_range(scope, lease, path)
+    modules = _named_modules(scope, lease, path) if scope.kind == "modules" else lease.modules.ordered_by_base
+    if not scope.sections:
+        return ResolvedScope(scope, _merged(Span(module.base, module.end_exclusive) for module in modules), [], [])
+    sections = [found for module in modules for found in _sections(module, scope, lease, f"{path}.filters.sections")]
+    spelled = list(dict.fromkeys(name for name, _ in sections))
+    return ResolvedScope(scope, _merged(span for _, span in sections), spelled, [])
+
+
+def _resolve_range(scope: Scope, lease: Lease, path: str) -> ResolvedScope:
+    bounds = []
+    for key, expression in (("start", scope.start), ("end_exclusive", scope.end_exclusive)):
+        try:
+            bounds.append(resolve(expression, lease))
+        except MemscopeError as error:
+            kept = error.error in (Code.MODULE_NOT_FOUND, Code.AMBIGUOUS_MODULE, Code.TARGET_EXITED)
+            raise error.recoded(error.error if kept else Code.INVALID_SCOPE, field=f"{path}.{key}") from None
+    start, end = (bound.value for bound in bounds)
+    if not start < end <= USER_SPACE_END:
+        raise MemscopeError(
+            Code.INVALID_SCOPE,
+            f"A range needs start < end_exclusive <= {hex_address(USER_SPACE_END)}, "
+            f"but it runs from {hex_address(start)} to {hex_address(end)}.",
+            field=f"{path}.end_exclusive",
+        )
+    notes = [bound.note for bound in bounds if bound.note]
+    return ResolvedScope(scope._replace(start=start, end_exclusive=end), [Span(start, end)], [], notes)
+
+
+def _named_modules(scope: Scope, lease: Lease, path: str) -> list[Module]:
+    modules: list[Module] = []
+    for index, name in enumerate(scope.names):
+        try:
+            module = lease.modules.require(name)
+            if module in modules:
+                raise MemscopeError(Code.INVALID_SCOPE, f"{quoted(name)} names {module.name} a second time.")
+        except MemscopeError as error:
+            raise error.recoded(error.error, field=f"{path}.names[{index}]") from None
+        modules.append(module)
+    return sorted(modules, key=lambda module: module.base)
+
+
+def _sections(module: Module, scope: Scope, lease: Lease, path: str) -> list[tuple[str, Span]]:
+    try:
+        sections = lease.images.sections(module)
+    except MemscopeError as error:
+        raise error.recoded(Code.INVALID_SCOPE, field=path) if error.error is Code.INVALID_IMAGE else error from None
+    found = []
+    for index, wanted in enumerate(scope.sections):
+        named = [section for section in sections if section.name.casefold() == wanted.casefold()]
+        if not named:
+            raise MemscopeError(
+                Code.SECTION_NOT_FOUND,
+                f"{module.name} has no section {quoted(wanted)}; it has {', '.join(row.name for row in sections)}.",
+                field=f"{path}[{index}]",
+            )
+        for name, offset, size in named:
+            found.append((name, Span(module.base + max(offset, 0), module.base + min(offset + size, module.size))))
+    return found
+
+
+def _merged(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for span in sorted(spans):
+        if merged and span.start <= merged[-1].end:
+            merged[-1] = Span(merged[-1].start, max(span.end, merged[-1].end))
+        elif span.start < span.end:
+            merged.append(span)
+    return merged

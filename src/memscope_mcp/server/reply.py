@@ -1,0 +1,101 @@
+"""Turns a result into JSON that every client reads exactly, and that fits its budget."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+from memscope_mcp.settings import Settings
+from memscope_mcp.values.encode import MAX_EXACT_DOUBLE
+
+Reply: TypeAlias = dict[str, Any]
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Paged(NamedTuple):
+    """A reply that knows how to show fewer of its items, and how its reader gets the rest."""
+
+    total: int
+    build: Callable[[int], Reply]
+
+
+def truncation(field: str, shown: int, total: int, hint: str) -> Reply:
+    """The `truncated` key of a reply, if anything was left out."""
+    return {"truncated": {"field": field, "shown": shown, "total": total, "hint": hint}} if shown < total else {}
+
+
+def with_note(reply: Reply, *notes: str | None) -> Reply:
+    joined = " ".join(note for note in (*notes, reply.get("note")) if note)
+    return {**reply, "note": joined} if joined else reply
+
+
+class Encoder:
+    def __init__(self, settings: Settings) -> None:
+        self._budget = settings.max_reply
+        self._exact_limit = math.inf if settings.legacy_json else MAX_EXACT_DOUBLE
+
+    def encode(self, result: Reply | Paged) -> tuple[Reply, str]:
+        """The reply as the client will see it, and its text."""
+        reply = self._fitted_page(result) if isinstance(result, Paged) else self._portable(result)
+        if len(text := _compact(reply)) > self._budget.value:
+            text = _compact(reply := self._cut(reply))
+        return reply, text
+
+    def _portable(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return value if value.isascii() else _LONE_SURROGATE.sub("\ufffd", value)
+        if isinstance(value, dict):
+            return {self._portable(key): self._portable(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._portable(item) for item in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        if isinstance(value, int) and abs(value) > self._exact_limit:
+            return str(value)
+        return value
+
+    def _fitted_page(self, paged: Paged) -> Any:
+        most = min(paged.total, self._budget.value // 2)  # no item takes fewer than two characters
+        return self._largest_fitting(lambda shown: self._portable(paged.build(shown)), min(1, most), most)
+
+    def _largest_fitting(self, build: Callable[[int], Any], least: int, most: int) -> Any:
+        """The result of `build` for the greatest argument that fits the budget, or else for `least`."""
+        if len(_compact(whole := build(most))) <= self._budget.value:
+            return whole
+        while most - least > 1:
+            middle = (least + most) // 2
+            least, most = (middle, most) if len(_compact(build(middle))) <= self._budget.value else (least, middle)
+        return build(least)
+
+    def _cut(self, reply: Reply) -> Any:
+        """For a reply with no pages: the largest cap on every string, array and object under which it fits."""
+
+        def capped(cap: int) -> Reply:
+            cuts: list[Reply] = []
+            body = {key: _cap(value, cap, key, cuts) for key, value in reply.items() if key != "truncated"}
+            cuts.sort(key=lambda cut: cut["shown"] - cut["total"])
+            hint = f"Ask for less at a time, or raise the server's {self._budget.variable}."
+            others = {"also_cut": len(cuts) - 1} if len(cuts) > 1 else {}
+            return {**body, "truncated": {**(cuts[0] if cuts else {}), **others, "hint": hint}}
+
+        return self._largest_fitting(capped, 0, self._budget.value)
+
+
+def _cap(value: Any, cap: int, path: str, cuts: list[Reply]) -> Any:
+    if not isinstance(value, str | list | dict):
+        return value
+    # Short strings such as codes and addresses stay whole, and so do the keys of a small record.
+    room = cap * 4 + 100 if isinstance(value, str) else cap if isinstance(value, list) or cap < 2 else max(cap, 16)
+    if len(value) > room:
+        cuts.append({"field": path[:200], "shown": room, "total": len(value)})
+    if isinstance(value, str):
+        return value[:room]
+    if isinstance(value, list):
+        return [_cap(item, cap, f"{path}[{index}]", cuts) for index, item in enumerate(value[:room])]
+    return {key: _cap(value[key], cap, f"{path}.{key}", cuts) for key in islice(value, room)}
+
+
+def _compact(reply: Reply) -> str:
+    return json.dumps(reply, ensure_ascii=False, separators=(",", ":"), allow_nan=False)

@@ -1,0 +1,93 @@
+"""Speaks MCP on stdio until the client hangs up or a signal arrives."""
+
+import asyncio
+import signal
+import sys
+from typing import Any, cast
+
+import anyio
+from mcp import types
+from mcp.server.context import ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+
+from memscope_mcp import __version__
+from memscope_mcp.app import App
+from memscope_mcp.paths import DataFolder
+from memscope_mcp.server.arguments import input_schema
+from memscope_mcp.server.dispatch import Dispatcher
+from memscope_mcp.server.instructions import instructions
+from memscope_mcp.server.tools import TOOLS
+from memscope_mcp.server.tools.tool import Tool
+from memscope_mcp.server.wire import Wire
+from memscope_mcp.settings import Settings
+
+
+def serve(settings: Settings, folder: DataFolder) -> None:
+    wire = Wire()
+    print(f"memscope-mcp {__version__}, data folder: {folder.home}", file=sys.stderr)
+    app = App(settings, folder)
+    dispatcher = Dispatcher(app)
+    loop = asyncio.new_event_loop()
+    # The loop stays open during the detach, so that its handlers swallow a second signal.
+    _hang_up_on_signals(loop, wire)
+    try:
+        loop.run_until_complete(_serve(_mcp_server(app, dispatcher), wire))
+    except* OSError:
+        pass  # the client went away while a reply was on its way
+    finally:
+        dispatcher.close()
+        loop.close()
+
+
+def _hang_up_on_signals(loop: asyncio.AbstractEventLoop, wire: Wire) -> None:
+    if sys.platform == "win32":
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK):
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(wire.hang_up))
+    else:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            loop.add_signal_handler(number, wire.hang_up)
+
+
+async def _serve(server: Server[Any], wire: Wire) -> None:
+    lines = cast("anyio.AsyncFile[str]", wire.lines())  # the transport only iterates over it
+    async with stdio_server(lines, anyio.wrap_file(wire.output)) as (incoming, outgoing):
+        await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+def _mcp_server(app: App, dispatcher: Dispatcher) -> Server[Any]:
+    async def list_tools(_context: object, _params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_listing(tool) for tool in TOOLS])
+
+    async def call_tool(
+        context: ServerRequestContext[Any], params: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        wants_progress = params.meta is not None and params.meta.get("progress_token") is not None
+        send_progress = context.session.report_progress if wants_progress else None
+        return await dispatcher.call(params.name, params.arguments or {}, send_progress)
+
+    return Server(
+        "memscope-mcp",
+        version=__version__,
+        instructions=instructions(app),
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+def _listing(tool: Tool) -> types.Tool:
+    listing = types.Tool(
+        name=tool.name,
+        description=tool.description,
+        input_schema=input_schema(tool.arguments),
+        annotations=types.ToolAnnotations(
+            read_only_hint=tool.read_only,
+            destructive_hint=tool.destructive,
+            idempotent_hint=tool.idempotent,
+            open_world_hint=False,
+        ),
+    )
+    if tool.strict:
+        listing.input_schema["additionalProperties"] = False
+        listing.output_schema = tool.strict.output_schema
+    return listing

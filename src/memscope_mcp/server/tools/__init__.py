@@ -1,0 +1,7 @@
+"""The tools, in the order in which they are listed."""
+
+from memscope_mcp.server.tools.memory import CHAIN, DUMP, READ, WRITE
+from memscope_mcp.server.tools.process import ATTACH, MODULES, PROCESSES
+from memscope_mcp.server.tools.scan import SCAN, SCAN_MANY
+
+TOOLS = (PROCESSES, ATTACH, MODULES, READ, WRITE, DUMP, CHAIN, SCAN, SCAN_MANY)

@@ -1,0 +1,111 @@
+"""The tools `processes`, `attach` and `modules`."""
+
+from typing import Any
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.server.arguments import BOOLEAN, INTEGER, STRING, Argument, BadArgumentsError
+from memscope_mcp.server.reply import Paged, Reply, truncation, with_note
+from memscope_mcp.server.tools.tool import Call, Tool
+from memscope_mcp.session.modules import keyed_by_name
+from memscope_mcp.target import Module
+
+
+def _processes(
+    call: Call, filter: str | None, pid: int | None, parent: int | None, service: str | None, limit: int, offset: int
+) -> Paged:
+    directory = call.app.session.processes
+    hosts = directory.hosting(service) if service else None
+    matching = [
+        process
+        for process in directory.matching(filter)
+        if pid in (None, process.pid)
+        and parent in (None, process.parent_pid)
+        and (hosts is None or process.pid in hosts)
+    ]
+    offset = max(offset, 0)
+    rows = directory.rows(matching[offset:][: max(limit, 0)])
+
+    def build(shown: int) -> Reply:
+        cut = truncation("processes", shown, len(rows), f"Call again with offset={offset + shown}.")
+        return {"success": True, "processes": rows[:shown], "count": shown, "total": len(matching), **cut}
+
+    return Paged(len(rows), build)
+
+
+def _attach(call: Call, process_name: str | None, pid: int | None) -> Reply:
+    if process_name is None and not pid:
+        raise BadArgumentsError("Give process_name or pid.")
+    lease = call.app.session.attach(process_name, pid)
+    modules = lease.modules.ordered_by_base
+    largest = keyed_by_name(sorted(modules, key=lambda module: -module.size)[:10])
+    folder = call.app.scripts.folder(lease.attachment.label)
+    return {
+        "success": True,
+        "pid": lease.attachment.pid,
+        "process": lease.attachment.label,
+        "total_modules": len(modules),
+        "key_modules": {name: _extent(module) for name, module in largest.items()},
+        "saved_scripts": call.app.scripts.rows(folder),
+        "scripts_dir": str(folder),
+        "log_file": str(call.app.log.path),
+    }
+
+
+def _modules(call: Call, filter: str | None, limit: int, refresh: bool, offset: int) -> Paged:
+    session = call.app.session
+    with session.refresh() if refresh else session.lease() as lease:
+        exited = not lease.target.alive()
+    offset = max(offset, 0)
+    matching = lease.modules.matching(filter)[offset:]
+    rows = [{"name": module.name, **_extent(module), "path": module.path} for module in matching[: max(limit, 0)]]
+
+    def build(shown: int) -> Reply:
+        cut = truncation("modules", shown, len(rows), f"Call again with offset={offset + shown}.")
+        reply = {"success": True, "modules": rows[:shown], "total": len(lease.modules.ordered_by_base), **cut}
+        return with_note(reply, "The target has exited; these were its modules." if exited else None)
+
+    return Paged(len(rows), build)
+
+
+def _extent(module: Module) -> dict[str, Any]:
+    return {"base": hex_address(module.base), "size": module.size}
+
+
+_OFFSET = Argument("offset", INTEGER, "Matching rows to skip", 0)
+
+PROCESSES = Tool(
+    "processes",
+    "List running processes with pid, parent, path and command line. Needs no attachment. All filters must hold.",
+    [
+        Argument("filter", STRING, "Part of the name, in any case"),
+        Argument("pid", INTEGER, "Exact process id"),
+        Argument("parent", INTEGER, "Exact parent id"),
+        Argument("service", STRING, "Name of a Windows service that the process hosts"),
+        Argument("limit", INTEGER, "Most rows", 100),
+        _OFFSET,
+    ],
+    _processes,
+)
+ATTACH = Tool(
+    "attach",
+    "Make a process the target of the other tools, by name or by pid. It keeps running. Replaces the previous "
+    "target, unless the attach fails. Returns its largest modules and its saved scripts.",
+    [
+        Argument("process_name", STRING, "A name or part of one; with pid, only a label"),
+        Argument("pid", INTEGER, "Process id"),
+    ],
+    _attach,
+    read_only=False,
+    idempotent=False,
+)
+MODULES = Tool(
+    "modules",
+    "List the target's modules (executable and libraries) by address, as they were at attach or the last refresh.",
+    [
+        Argument("filter", STRING, "Part of the name, in any case"),
+        Argument("limit", INTEGER, "Most rows", 30),
+        Argument("refresh", BOOLEAN, "See modules loaded since; ends running scans and their cursors", False),
+        _OFFSET,
+    ],
+    _modules,
+)

@@ -1,0 +1,37 @@
+"""What declares a tool."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from memscope_mcp.app import App
+from memscope_mcp.cancel import Token
+from memscope_mcp.server.arguments import Argument
+from memscope_mcp.server.reply import Paged, Reply
+
+
+class Call(NamedTuple):
+    app: App
+    token: Token
+
+
+@dataclass(frozen=True)
+class Strict:
+    """A scan checks its own arguments, runs beside other calls, and also replies with structured content."""
+
+    parse: Callable[[App, dict[str, Any]], Any]
+    output_schema: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool:
+    """`run` takes a `Call`, then the arguments by name, or the `request` that a strict tool has parsed."""
+
+    name: str
+    description: str
+    arguments: Sequence[Argument]
+    run: Callable[..., Reply | Paged]
+    read_only: bool = True
+    destructive: bool = False
+    idempotent: bool = True
+    strict: Strict | None = None

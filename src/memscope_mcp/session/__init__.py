@@ -1,0 +1,1 @@
+"""The server's one attachment, and the leases through which everything reaches it."""

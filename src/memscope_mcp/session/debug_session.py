@@ -1,0 +1,151 @@
+"""Attach, detach, refresh and reconnect."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Callable
+from enum import StrEnum
+from typing import Any
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.attachment import Attachment
+from memscope_mcp.session.guard import Guard
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.session.modules import ModuleSnapshot
+from memscope_mcp.session.processes import ProcessDirectory
+from memscope_mcp.settings import Settings
+from memscope_mcp.target import Host, Module, Process, target_exited
+
+logger = logging.getLogger(__name__)
+
+
+class AttachmentState(StrEnum):
+    DETACHED = "detached"
+    ATTACHED = "attached"
+    RETIRING = "retiring"
+
+
+class DebugSession:
+    """The server's one target. Transitions happen one at a time; any thread may take a lease."""
+
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self.host = host
+        self.settings = settings
+        self.guard = Guard(settings.allow)
+        self.processes = ProcessDirectory(host, self.guard)
+        self.label = ""  # the name given at attach; it outlasts the attachment
+        self.current: Lease | None = None
+        self.on_attach: dict[str, Callable[[], object]] = {}
+        self.on_detach: dict[str, Callable[[bool], object]] = {}  # told whether the target is still alive
+        self._exited: Attachment | None = None  # a target that ended by itself and has no successor yet
+        self._generations = itertools.count(1)
+        self._transition = threading.RLock()
+        self._detaching: tuple[int, Lease] | None = None  # the thread that runs detach callbacks, and their lease
+
+    @property
+    def state(self) -> AttachmentState:
+        if not (lease := self.current):
+            return AttachmentState.DETACHED
+        return AttachmentState.RETIRING if lease.retired.is_set() else AttachmentState.ATTACHED
+
+    def lease(self) -> Lease:
+        """The present generation, to be held with `with`."""
+        if (detaching := self._detaching) and detaching[0] == threading.get_ident():
+            return detaching[1]
+        if lease := self.current:
+            return lease
+        if exited := self._exited:
+            raise target_exited(exited.target.identity.process)
+        raise MemscopeError(Code.NOT_ATTACHED, "No process is attached. Call attach first.")
+
+    def attach(self, name: str | None, pid: int | None = None) -> Lease:
+        """With a pid, `name` is only a label. A failure leaves the old target attached."""
+        process = self.processes.by_pid(pid) if pid else self.processes.by_name(name or "")
+        return self._attach(process, name if name and name.strip() else process.name, chosen_by_name=not pid)
+
+    def detach(self) -> bool:
+        """False if nothing was attached."""
+        with self._transition:
+            self._exited = None
+            if not (lease := self.current) or self._detaching:
+                return False
+            lease.retire()
+            last = Lease(lease.attachment, lease.modules, self.settings.max_read)
+            self._detaching = (threading.get_ident(), last)
+            try:
+                _notify(self.on_detach, "detach", lease.target.alive())
+            finally:
+                self.current = self._detaching = None
+                lease.attachment.close()
+            return True
+
+    def refresh(self) -> Lease:
+        """Start a generation with a new module snapshot. A failure changes nothing."""
+        with self._transition:
+            self._refuse_while_detaching()
+            old = self.lease()
+            modules = _modules_of(old.attachment, Code.MODULE_REFRESH_FAILED)
+            old.retire()
+            return self._begin_generation(old.attachment, modules)
+
+    def reconnect_if_exited(self) -> bool:
+        """Follow a target that was chosen by name to its next run. True if that has just happened."""
+        with self._transition:
+            if (lease := self.current) and not lease.target.alive() and self.detach():
+                self._exited = lease.attachment
+            if not (exited := self._exited) or not exited.chosen_by_name:
+                return False
+            process, path, _ = exited.target.identity
+            if not path or not (successor := self.processes.successor(process.name, path)):
+                return False
+            try:
+                self._attach(successor, exited.label, chosen_by_name=True, required_path=path)
+            except MemscopeError as error:
+                detail = f"{target_exited(process)} Reconnecting to pid {successor.pid} failed: {error}"
+                raise MemscopeError(Code.TARGET_EXITED, detail) from None
+            return True
+
+    def _attach(self, process: Process, label: str, *, chosen_by_name: bool, required_path: str | None = None) -> Lease:
+        with self._transition:
+            self._refuse_while_detaching()
+            self.guard.check(process)
+            target = self.host.open(process.pid, writable=not self.settings.read_only)
+            attachment = Attachment(target, label, chosen_by_name=chosen_by_name)
+            try:
+                opened = target.identity
+                if opened.process.names != process.names or required_path not in (None, opened.path):
+                    raise MemscopeError(Code.PROCESS_NOT_FOUND, f"{process.name} ended while it was being opened.")
+                modules = _modules_of(attachment, Code.PROCESS_NOT_FOUND)
+                self.detach()
+            except BaseException:
+                attachment.close()
+                raise
+            self.label = label
+            lease = self._begin_generation(attachment, modules)
+            _notify(self.on_attach, "attach")
+            return lease
+
+    def _begin_generation(self, attachment: Attachment, modules: list[Module]) -> Lease:
+        self.current = Lease(attachment, ModuleSnapshot.of(next(self._generations), modules), self.settings.max_read)
+        return self.current
+
+    def _refuse_while_detaching(self) -> None:
+        if self._detaching:
+            raise MemscopeError(Code.TARGET_CHANGED, "A detach callback cannot attach or refresh.")
+
+
+def _modules_of(attachment: Attachment, failure: Code) -> list[Module]:
+    try:
+        return attachment.target.modules()
+    except MemscopeError as error:
+        if error.error is Code.TARGET_EXITED and failure is Code.MODULE_REFRESH_FAILED:
+            raise
+        raise error.recoded(failure) from None
+
+
+def _notify(callbacks: dict[str, Callable[..., object]], event: str, *arguments: Any) -> None:
+    for name, callback in list(callbacks.items()):
+        try:
+            callback(*arguments)
+        except (Exception, SystemExit):
+            logger.exception("The %s callback of %s failed.", event, name)

@@ -1,0 +1,34 @@
+"""Which processes may be inspected."""
+
+import os
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.target import Process
+
+_SECURITY_CRITICAL = {"lsass", "csrss", "smss", "wininit", "winlogon"}
+
+
+class Guard:
+    def __init__(self, allow: Sequence[str]) -> None:
+        self._allow = [glob.casefold() for glob in allow]
+
+    def permits(self, process: Process) -> bool:
+        return self._objection(process) is None
+
+    def check(self, process: Process) -> None:
+        if objection := self._objection(process):
+            raise MemscopeError(Code.NOT_ALLOWED, f"{process.name} (pid {process.pid}) {objection}.")
+
+    def _objection(self, process: Process) -> str | None:
+        if process.pid == os.getpid():
+            return "is this server itself"
+        names = process.names | {name.removesuffix(".exe") for name in process.names}
+        if not names.isdisjoint(self._allow):
+            return None
+        if process.pid == 1 or names & _SECURITY_CRITICAL:
+            return "is critical to the system; it is refused unless the server's --allow names it exactly"
+        if self._allow and not any(fnmatchcase(name, glob) for name in process.names for glob in self._allow):
+            return f"is outside the server's --allow list ({', '.join(self._allow)})"
+        return None

@@ -1,0 +1,113 @@
+"""Sections and exports of the modules in one snapshot, read when first asked for."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.formats import elf
+from memscope_mcp.formats.elf import ElfImage
+from memscope_mcp.formats.image import Export, Image, Section, malformed
+from memscope_mcp.formats.pe import PeImage
+from memscope_mcp.session.modules import ModuleSnapshot
+from memscope_mcp.target import Module, Target, reader_at
+
+_MAX_FORWARDERS = 5
+
+
+class _Exports:
+    def __init__(self, exports: list[Export]) -> None:
+        self.by_name = {f"#{export.ordinal}": export for export in exports if export.ordinal is not None}
+        self.by_name |= {export.name: export for export in reversed(exports) if export.name}
+        # Of one address's names the plainest comes last, where bisection lands: `malloc`, not `__libc_malloc`.
+        self.by_offset = sorted(
+            (export for export in exports if export.name and not export.forwarder and not export.unresolved),
+            key=lambda export: (export.offset, not export.name.startswith("_"), -len(export.name)),
+        )
+
+
+class Images:
+    def __init__(self, target: Target, snapshot: ModuleSnapshot) -> None:
+        self._target = target
+        self._snapshot = snapshot
+        self._exports: dict[int, _Exports] = {}
+
+    def sections(self, module: Module) -> list[Section]:
+        with self._parsed(module) as image:
+            if isinstance(image, PeImage):
+                return image.sections()
+            for file in self._target.module_files(module):
+                if image.was_loaded_from(stored := _file_image(file)):
+                    return image.sections(stored)
+            raise malformed("only its file lists its sections, and that is gone or has changed")
+
+    def export_address(self, module: Module, name: str) -> int:
+        """Follows forwarders. Raises `INVALID_ADDRESS` if there is no such export."""
+        for _ in range(_MAX_FORWARDERS + 1):
+            exports = self._exports_of(module).by_name
+            if not (export := exports.get(name)):
+                detail = f"{module.name} exports no {quoted(name)}.{suggestion(name, exports)}"
+                raise MemscopeError(Code.INVALID_ADDRESS, detail)
+            if export.unresolved:
+                raise MemscopeError(
+                    Code.INVALID_ADDRESS,
+                    f"{module.name}!{name} is an indirect function, and which implementation it chose is not "
+                    f"recorded in that module. The code that chooses is at {hex_address(module.base + export.offset)}.",
+                )
+            if not export.forwarder:
+                return module.base + export.offset
+            holder, _, forwarded = export.forwarder.rpartition(".")
+            module, name = self._forwarding_target(module, holder, forwarded), forwarded
+        raise MemscopeError(Code.INVALID_ADDRESS, f"{quoted(name)} is forwarded more than {_MAX_FORWARDERS} times.")
+
+    def symbol_at(self, address: int) -> str | None:
+        """`module!name` or `module!name+0x10`, only where the export is known to cover `address`."""
+        if not (module := self._snapshot.find_by_address(address)):
+            return None
+        try:
+            exports = self._exports_of(module).by_offset
+        except MemscopeError:
+            return None
+        offset = address - module.base
+        if not (index := bisect_right(exports, offset, key=lambda export: export.offset)):
+            return None
+        export = exports[index - 1]
+        if offset == export.offset:
+            return f"{module.name}!{export.name}"
+        inside = offset < export.offset + export.size
+        return f"{module.name}!{export.name}+{hex_address(offset - export.offset)}" if inside else None
+
+    def _forwarding_target(self, source: Module, holder: str, name: str) -> Module:
+        if holder.lower().startswith(("api-", "ext-")):
+            holder = self._target.api_set_host(holder, source.name) or holder
+        if not (module := self._snapshot.find(holder + ".dll") or self._snapshot.find(holder)):
+            detail = f"{source.name} forwards {quoted(name)} to {holder}, which is not loaded."
+            raise MemscopeError(Code.INVALID_ADDRESS, detail)
+        return module
+
+    def _exports_of(self, module: Module) -> _Exports:
+        if module.base not in self._exports:
+            with self._parsed(module) as image:
+                self._exports[module.base] = _Exports(image.exports())
+        return self._exports[module.base]
+
+    @contextmanager
+    def _parsed(self, module: Module) -> Iterator[PeImage | ElfImage]:
+        image = Image(reader_at(self._target, module.base), module.size)
+        try:
+            yield ElfImage(image, module.base) if image.bytes_at(0, 4) == elf.MAGIC else PeImage(image)
+        except MemscopeError as error:
+            if error.error is not Code.INVALID_IMAGE:
+                raise
+            raise malformed(f"Cannot use the headers of {module.name}: {error}.") from None
+
+
+def _file_image(file: BinaryIO) -> Image:
+    def read(offset: int, size: int) -> bytes:
+        file.seek(offset)
+        return file.read(size)
+
+    return Image(read, file.seek(0, os.SEEK_END))

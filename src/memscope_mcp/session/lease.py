@@ -1,0 +1,128 @@
+"""The only way to a target: one generation of one attachment, held open while it is used."""
+
+import threading
+from typing import Self
+
+from memscope_mcp.address import ADDRESS_LIMIT, Resolved, hex_address, resolve
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.attachment import Attachment
+from memscope_mcp.session.images import Images
+from memscope_mcp.session.modules import ModuleSnapshot
+from memscope_mcp.session.pages import describe_page, first_lacking
+from memscope_mcp.settings import Limit
+from memscope_mcp.target import PAGE_SIZE, MemoryType, Region, Span, read_prefix, target_exited
+from memscope_mcp.values.types import Text
+
+
+class Lease:
+    """Shared by all who work on this generation; each holds it with `with`. Retiring it waits for them."""
+
+    def __init__(self, attachment: Attachment, modules: ModuleSnapshot, max_read: Limit) -> None:
+        self.attachment = attachment
+        self.target = attachment.target
+        self.modules = modules
+        self.generation = modules.generation
+        self.images = Images(self.target, modules)
+        self.max_read = max_read
+        self.retired = threading.Event()
+        self._holders: list[int] = []
+        self._changed = threading.Condition()
+
+    def __enter__(self) -> Self:
+        with self._changed:
+            if self.retired.is_set():
+                raise MemscopeError(Code.TARGET_CHANGED, "The attachment is being replaced or refreshed. Try again.")
+            self._holders.append(threading.get_ident())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._holders.remove(threading.get_ident())
+            self._changed.notify_all()
+
+    @property
+    def holder_count(self) -> int:
+        return len(self._holders)
+
+    def retire(self) -> None:
+        """Refuse new holders, tell the present ones to stop, and wait until they have."""
+        with self._changed:
+            if threading.get_ident() in self._holders:
+                raise MemscopeError(Code.TARGET_CHANGED, "Release the lease before attaching, detaching or refreshing.")
+            self.retired.set()
+            self._changed.wait_for(lambda: not self._holders)
+
+    def check_alive(self) -> None:
+        if not self.target.alive():
+            raise target_exited(self.target.identity.process)
+
+    def read(self, address: int, size: int) -> bytes:
+        """All or nothing."""
+        self.max_read.check(size, "A read")
+        data = read_prefix(self.target, address, size)
+        if len(data) < size:
+            raise self.unreadable(address + len(data))
+        return data
+
+    def read_pointer(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 8), "little")
+
+    def read_text(self, address: int, text: Text, max_units: int) -> tuple[bytes, bool]:
+        """The bytes before the terminator, and whether there was one. Nothing past it need be readable."""
+        limit = max_units * text.unit
+        data = b""
+        while len(data) < limit:
+            size = min(limit - len(data), max(PAGE_SIZE, len(data)))
+            self.max_read.check(len(data) + size, "A string")
+            part = read_prefix(self.target, address + len(data), size)
+            data += part
+            if (end := text.find_terminator(data)) >= 0:
+                return data[:end], True
+            if len(part) < size:
+                raise self.unreadable(address + len(data))
+        return data, False
+
+    def write(self, address: int, data: bytes, *, code_too: bool = False) -> None:
+        """All or nothing; every write passes through here. `code_too` admits executable pages that are not writable."""
+        control = self.attachment.control
+        self.check_writable(address, len(data), code_too=code_too)
+        # Only a write that spans pages can stop halfway.
+        spans_pages = address % PAGE_SIZE + len(data) > PAGE_SIZE
+        old = read_prefix(self.target, address, len(data)) if spans_pages else b""
+        if control.write(address, data) < len(data):
+            self.check_alive()
+            for start in range(-(address % PAGE_SIZE), len(old), PAGE_SIZE):
+                control.write(address + max(start, 0), old[max(start, 0) : start + PAGE_SIZE])
+            raise MemscopeError(Code.WRITE_ERROR, f"The system refused the write at {hex_address(address)}.")
+
+    def check_writable(self, address: int, size: int, *, code_too: bool = False) -> None:
+        def accepts(region: Region) -> bool:
+            return region.writable or (code_too and region.executable and region.type is not MemoryType.MAPPED)
+
+        if (bad := first_lacking(self.target, Span(address, address + size), accepts)) is not None:
+            detail = f"Cannot write at {hex_address(bad)}: {describe_page(self.target, bad)}. Nothing was written."
+            raise MemscopeError(Code.MEMORY_NOT_WRITABLE, detail)
+
+    def unreadable(self, address: int) -> MemscopeError:
+        self.check_alive()
+        place = hex_address(min(address, ADDRESS_LIMIT - 1))
+        return MemscopeError(Code.READ_ERROR, f"Cannot read {place}: {describe_page(self.target, address)}.")
+
+    def resolve(self, expression: str | int) -> Resolved:
+        """Like `address.resolve`, with every cause of failure under `INVALID_ADDRESS`."""
+        try:
+            return resolve(expression, self)
+        except MemscopeError as error:
+            if error.error is Code.TARGET_EXITED:
+                raise
+            raise error.recoded(Code.INVALID_ADDRESS) from None
+
+    def module_base(self, name: str) -> int | None:
+        module = self.modules.find(name)
+        return module.base if module else None
+
+    def module_names(self) -> list[str]:
+        return self.modules.names()
+
+    def symbol_address(self, module: str, symbol: str) -> int:
+        return self.images.export_address(self.modules.require(module), symbol)

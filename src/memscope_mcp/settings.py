@@ -1,0 +1,48 @@
+"""What the operator chose: guards from the command line, limits from the environment."""
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from memscope_mcp.errors import Code, MemscopeError, quoted
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A ceiling, with the environment variable that sets it."""
+
+    variable: str
+    value: int
+
+    def check(self, amount: int, what: str) -> None:
+        if amount > self.value:
+            raise self.exceeded(f"{what} of {amount} bytes")
+
+    def exceeded(self, what: str) -> MemscopeError:
+        return MemscopeError(
+            Code.LIMIT_EXCEEDED,
+            f"{what} is over the limit of {self.value}; the server's {self.variable} setting raises it.",
+            limit=self.variable,
+        )
+
+
+def _limit(variable: str, default: int, least: int = 1) -> Limit:
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return Limit(variable, default)
+    if not re.fullmatch(r"[0-9]{1,18}", text) or int(text) < least:
+        raise MemscopeError(
+            Code.INVALID_ARGUMENT, f"{variable} must be a whole number of at least {least}, not {quoted(text)}."
+        )
+    return Limit(variable, int(text))
+
+
+@dataclass(frozen=True)
+class Settings:
+    read_only: bool = False
+    allow: tuple[str, ...] = ()
+    legacy_json: bool = False
+    max_reply: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_REPLY", 48_000, least=2_000))
+    max_read: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_READ", 64 * MIB, least=4096))

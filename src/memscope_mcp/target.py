@@ -1,0 +1,211 @@
+"""What a backend provides: `Host` opens processes, a `Target` reads one, and its `Control` changes it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+from typing import BinaryIO, NamedTuple, Protocol
+
+from memscope_mcp.errors import Code, MemscopeError
+
+PAGE_SIZE = 0x1000
+USER_SPACE_END = 0x8000_0000_0000
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+ALL_MEMORY = (Span(0, USER_SPACE_END),)
+
+
+class Protection(IntEnum):
+    """Page protections, under their Win32 names and numbers on every platform."""
+
+    PAGE_NOACCESS = 0x01
+    PAGE_READONLY = 0x02
+    PAGE_READWRITE = 0x04
+    PAGE_WRITECOPY = 0x08
+    PAGE_EXECUTE = 0x10
+    PAGE_EXECUTE_READ = 0x20
+    PAGE_EXECUTE_READWRITE = 0x40
+    PAGE_EXECUTE_WRITECOPY = 0x80
+
+
+PAGE_GUARD = 0x100
+READABLE, WRITABLE, EXECUTABLE = 0xEE, 0xCC, 0xF0  # each the union of the protections that allow it
+
+
+class MemoryType(StrEnum):
+    IMAGE = "image"
+    MAPPED = "mapped"
+    PRIVATE = "private"
+
+
+class State(StrEnum):
+    COMMIT = "COMMIT"
+    RESERVE = "RESERVE"
+    UNKNOWN = "UNKNOWN"  # the system would not describe it
+
+
+class Region(NamedTuple):
+    """Adjacent pages that are alike. Free address space has no region."""
+
+    start: int
+    end: int
+    protection: int
+    type: MemoryType
+    state: State
+
+    @property
+    def readable(self) -> bool:
+        return self._allows(READABLE)
+
+    @property
+    def writable(self) -> bool:
+        return self._allows(WRITABLE)
+
+    @property
+    def executable(self) -> bool:
+        return self._allows(EXECUTABLE)
+
+    def clipped(self, span: Span) -> "Region":
+        if span.start <= self.start and self.end <= span.end:
+            return self
+        return self._replace(start=max(self.start, span.start), end=min(self.end, span.end))
+
+    def _allows(self, access: int) -> bool:
+        return self.state is State.COMMIT and bool(self.protection & access) and not self.protection & PAGE_GUARD
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    name: str
+    base: int
+    size: int
+    path: str
+
+    @property
+    def end_exclusive(self) -> int:
+        return self.base + self.size
+
+    @property
+    def normalized_name(self) -> str:
+        return self.name.casefold()
+
+
+class Thread(NamedTuple):
+    tid: int
+    priority: int
+
+
+class Process(NamedTuple):
+    pid: int
+    name: str
+    parent_pid: int
+    threads: int
+    image_name: str | None = (
+        None  # Linux: the executable's file name, which a script or a renamed process does not show
+    )
+
+    @property
+    def names(self) -> set[str]:
+        """The case-folded names that the process answers to."""
+        return {self.name.casefold(), (self.image_name or self.name).casefold()}
+
+
+class Service(NamedTuple):
+    name: str
+    display_name: str
+    pid: int
+    state: str
+
+
+class Identity(NamedTuple):
+    """One run of a program. The pid alone is not enough, since the system gives it out again."""
+
+    process: Process
+    path: str | None
+    started: int  # in the system's own unit
+
+
+class Control(Protocol):
+    def write(self, address: int, data: bytes) -> int:
+        """Write without looking at page protections, and return how many leading bytes arrived."""
+
+    def allocate(self, size: int, *, executable: bool, at: int | None = None) -> int:
+        """Zeroed read-write pages, exactly at `at` (a multiple of 64 KiB) if that is given."""
+
+    def free(self, address: int) -> None: ...
+
+    def protect(self, address: int, size: int, protection: int) -> None: ...
+
+
+class Target(Protocol):
+    """One process. Once it has gone, everything but `alive` and `close` raises `TARGET_EXITED`."""
+
+    @property
+    def identity(self) -> Identity: ...
+
+    @property
+    def control(self) -> Control | None:
+        """None if the target was opened for reading only."""
+
+    def alive(self) -> bool: ...
+
+    def read_into(self, address: int, buffer: memoryview) -> int:
+        """Fill `buffer` as far as memory is readable, and return that length. Guard pages are left armed."""
+
+    def regions(self, within: Sequence[Span] = ALL_MEMORY) -> Iterator[Region]:
+        """Regions by rising address, clipped to `within`, whose spans must rise too."""
+
+    def untouched(self, span: Span) -> Iterator[Span]:
+        """Stretches known to hold only zeros because they were never used. Reading would make them real."""
+
+    def modules(self) -> list[Module]: ...
+
+    def threads(self) -> list[Thread]: ...
+
+    def module_files(self, module: Module) -> Iterator[BinaryIO]:
+        """Open files that may be the one `module` was loaded from, likeliest first. The caller checks them."""
+
+    def api_set_host(self, api_set: str, importer: str) -> str | None:
+        """The file name of the module that Windows' loader takes for an `api-ms-win-*` name."""
+
+    def close(self) -> None: ...
+
+
+class Host(Protocol):
+    def processes(self) -> list[Process]: ...
+
+    def process(self, pid: int) -> Process | None: ...
+
+    def image_path(self, pid: int) -> str | None: ...
+
+    def command_line(self, pid: int) -> str | None: ...
+
+    def services(self) -> list[Service]: ...
+
+    def open(self, pid: int, *, writable: bool) -> Target:
+        """Raises `PROCESS_NOT_FOUND`, `ACCESS_DENIED` or `UNSUPPORTED_TARGET`."""
+
+
+def read_prefix(target: Target, address: int, size: int) -> bytes:
+    """As many of the `size` bytes at `address` as are readable."""
+    buffer = memoryview(bytearray(size))
+    return bytes(buffer[: target.read_into(address, buffer)])
+
+
+def reader_at(target: Target, base: int) -> Callable[[int, int], bytes]:
+    return lambda offset, size: read_prefix(target, base + offset, size)
+
+
+def target_exited(process: Process) -> MemscopeError:
+    return MemscopeError(
+        Code.TARGET_EXITED,
+        f"The target {process.name} (pid {process.pid}) has exited or become another program. Attach again.",
+    )
+
+
+def no_such_process(pid: int) -> MemscopeError:
+    return MemscopeError(Code.PROCESS_NOT_FOUND, f"No running process has the id {pid}.")

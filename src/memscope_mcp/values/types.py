@@ -1,0 +1,146 @@
+"""Value types by name, and how their bytes are decoded."""
+
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+
+MAX_TEXT_UNITS = 256
+
+
+@dataclass(frozen=True)
+class Scalar:
+    name: str
+    layout: struct.Struct
+    kind: Literal["integer", "float", "bool", "pointer"]
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and greatest value of an integer or a pointer."""
+        bits = 8 * self.size
+        signed = self.layout.format[-1].islower()
+        return (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
+
+    def decode(self, data: bytes) -> Any:
+        (value,) = self.layout.unpack(data)
+        return hex_address(value) if self.kind == "pointer" else value
+
+
+@dataclass(frozen=True)
+class Composite:
+    """Adjacent scalars of one type. A field `a.b` is the key `b` of the object under `a`; a matrix has no fields."""
+
+    name: str
+    element: Scalar
+    fields: tuple[str, ...]
+    decimals: int = 0
+
+    @property
+    def count(self) -> int:
+        return len(self.fields) or 16
+
+    @property
+    def size(self) -> int:
+        return self.count * self.element.size
+
+    def decode(self, data: bytes) -> dict[str, Any]:
+        return self.arrange([round(value, self.decimals) for (value,) in self.element.layout.iter_unpack(data)])
+
+    def arrange(self, values: Sequence[float]) -> dict[str, Any]:
+        if not self.fields:
+            return {"columns": [values[start : start + 4] for start in range(0, 16, 4)]}
+        arranged: dict[str, Any] = {}
+        for path, value in zip(self.fields, values, strict=True):
+            group, _, key = path.rpartition(".")
+            (arranged.setdefault(group, {}) if group else arranged)[key] = value
+        return arranged
+
+
+@dataclass(frozen=True)
+class Text:
+    """A string that ends at a zero code unit."""
+
+    name: str
+    encoding: str
+    unit: int
+
+    def decode(self, data: bytes) -> str:
+        return data.decode(self.encoding, errors="replace")
+
+    def find_terminator(self, data: bytes) -> int:
+        zero = bytes(self.unit)
+        position = data.find(zero)
+        while position > 0 and position % self.unit:
+            position = data.find(zero, position + 1)
+        return position
+
+
+@dataclass(frozen=True)
+class Bytes:
+    length: int | None = None
+    name: str = "bytes"
+
+
+ValueType: TypeAlias = Scalar | Composite | Text | Bytes
+
+UINT8 = Scalar("uint8", struct.Struct("<B"), "integer")
+UINT64 = Scalar("uint64", struct.Struct("<Q"), "integer")
+FLOAT = Scalar("float", struct.Struct("<f"), "float")
+POINTER = Scalar("ptr", struct.Struct("<Q"), "pointer")
+CSTRING = Text("cstring", "utf-8", 1)
+WSTRING = Text("wstring", "utf-16-le", 2)
+
+_TYPES_AND_ALIASES: list[tuple[ValueType, str]] = [
+    (Scalar("int8", struct.Struct("<b"), "integer"), "sbyte i8"),
+    (UINT8, "byte u8"),
+    (Scalar("int16", struct.Struct("<h"), "integer"), "short i16"),
+    (Scalar("uint16", struct.Struct("<H"), "integer"), "ushort u16 char"),
+    (Scalar("int32", struct.Struct("<i"), "integer"), "int i32"),
+    (Scalar("uint32", struct.Struct("<I"), "integer"), "uint u32"),
+    (Scalar("int64", struct.Struct("<q"), "integer"), "long i64"),
+    (UINT64, "ulong u64"),
+    (FLOAT, "single f32"),
+    (Scalar("double", struct.Struct("<d"), "float"), "f64"),
+    (Scalar("bool", struct.Struct("<?"), "bool"), "boolean"),
+    (POINTER, "pointer intptr"),
+    (Composite("vector2", FLOAT, ("x", "y"), 6), ""),
+    (Composite("vector3", FLOAT, ("x", "y", "z"), 6), ""),
+    (Composite("vector4", FLOAT, ("x", "y", "z", "w"), 6), "quaternion"),
+    (Composite("color", FLOAT, ("r", "g", "b", "a"), 4), ""),
+    (Composite("color32", UINT8, ("r", "g", "b", "a")), ""),
+    (Composite("rect", FLOAT, ("x", "y", "width", "height"), 4), ""),
+    (Composite("bounds", FLOAT, tuple(f"{part}.{axis}" for part in ("center", "extents") for axis in "xyz"), 4), ""),
+    (Composite("matrix4x4", FLOAT, (), 6), ""),
+    (CSTRING, ""),
+    (WSTRING, ""),
+    (Bytes(), ""),
+]
+TYPES: dict[str, ValueType] = {
+    name: value_type for value_type, aliases in _TYPES_AND_ALIASES for name in (value_type.name, *aliases.split())
+}
+
+
+def find_type(name: str) -> ValueType:
+    normal = name.strip().lower()
+    if found := TYPES.get(normal):
+        return found
+    if (sized := re.fullmatch(r"bytes\[\s*([0-9]{1,20})\s*\]", normal)) and int(sized[1]):
+        return Bytes(int(sized[1]))
+    choices = ", ".join(value_type.name for value_type, _ in _TYPES_AND_ALIASES)
+    raise MemscopeError(
+        Code.UNKNOWN_TYPE,
+        f"There is no type {quoted(name)}.{suggestion(normal, TYPES)} The types are {choices} and bytes[N].",
+        type=normal,
+    )
+
+
+def byte_string(data: bytes) -> str:
+    return data.hex(" ").upper()

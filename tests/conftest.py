@@ -1,0 +1,81 @@
+import platform
+import secrets
+import sys
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+
+from memscope_mcp.backends import native_host
+from memscope_mcp.session.debug_session import DebugSession
+from memscope_mcp.settings import Settings
+from tests.support.child import EXE, TARGET, Child, copy_as
+from tests.support.client import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
+settings.load_profile("seeded")
+
+# `dev.py test` runs this suite once on each platform, so each folder has its run.
+collect_ignore = ["linux" if sys.platform == "win32" else "windows"]
+
+
+def pytest_sessionstart():
+    if not TARGET.exists():
+        pytest.exit("The test programs are not built. Run: python dev.py test", returncode=1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and platform.machine() in ("x86_64", "AMD64"):
+        report.outcome, report.longrepr = "failed", f"No test may be skipped on x86-64: {report.longrepr}"
+    return report
+
+
+@pytest.fixture
+def child():
+    with Child() as child:
+        yield child
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts the target under a name, or a relative path, of the test's choosing."""
+    with ExitStack() as stack:
+
+        def spawn(name):
+            path = tmp_path / f"{name}{EXE}"
+            return stack.enter_context(Child(path if path.exists() else copy_as(TARGET, path)))
+
+        yield spawn
+
+
+@pytest.fixture
+def unique():
+    """A name that no other process has."""
+    return f"t{secrets.token_hex(4)}"
+
+
+@pytest.fixture(scope="session")
+def host():
+    return native_host()
+
+
+@pytest.fixture
+def session(host):
+    session = DebugSession(host, Settings())
+    yield session
+    session.detach()
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("home")) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server, child):
+    """The shared server, attached to this test's child."""
+    shared_server.ok("attach", pid=child.pid)
+    return shared_server

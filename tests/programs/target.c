@@ -1,0 +1,138 @@
+/* The process that tests inspect. It prints its pid, then answers each line `command a b text` with one line.
+   Numbers are hex, and 0 means failure. */
+#define _GNU_SOURCE
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "system.h"
+
+#ifndef _WIN32
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <sys/time.h>
+#endif
+
+EXPORT unsigned char data_marker[16] = {0xD1, 0x7A, 0x93, 0xE5, 0xB6, 0x2C, 0x9F, 0xA8, 0x5B, 0xF3, 0x61, 0xDE};
+EXPORT unsigned char zeroed_globals[1 << 16];
+
+EXPORT int add_numbers(int a, int b) { return a + b; }
+
+static u64 next_random(u64 *state) {
+    u64 z = *state += 0x9E3779B97F4A7C15;
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+    z = (z ^ z >> 27) * 0x94D049BB133111EB;
+    return z ^ z >> 31;
+}
+
+/* 38% zeros, 19% small integers, 12% float pairs, 6% pointers into the block, 25% noise. */
+static void fill_like_a_heap(u64 *words, u64 count) {
+    u64 state = 1;
+    for (u64 i = 0; i < count; i++) {
+        u64 kind = next_random(&state) % 100, noise = next_random(&state);
+        float pair[2] = {(int)noise / 2e6f, (int)(noise >> 32) / 2e6f};
+        if (kind < 38) words[i] = 0;
+        else if (kind < 57) words[i] = noise % 1000;
+        else if (kind < 69) memcpy(&words[i], pair, 8);
+        else if (kind < 75) words[i] = (u64)&words[noise % count];
+        else words[i] = noise;
+    }
+}
+
+static int digit(char c) { return c <= '9' ? c - '0' : c - 'a' + 10; }
+
+static void poke(unsigned char *to, const char *hex) {
+    for (; *hex; hex += 2) *to++ = digit(hex[0]) << 4 | digit(hex[1]);
+}
+
+static void *idle(void *unused) {
+    for (;;) nap(1000);
+    return unused;
+}
+
+static void *serve(void *unused);
+
+#ifdef _WIN32
+static u64 system_command(const char *command, void *a, u64 b, const char *text) {
+    MEMORY_BASIC_INFORMATION information;
+    if (!strcmp(command, "protection")) return VirtualQuery(a, &information, sizeof information) ? information.Protect : 0;
+    return 0;
+}
+#else
+static volatile u64 signals_received;
+
+static void count_signal(int number) { signals_received++; }
+
+static int forbid_mmap(void) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mmap, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {4, rules};
+    return !prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) && !prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter);
+}
+
+static u64 system_command(const char *command, void *a, u64 b, const char *text) {
+    if (!strcmp(command, "exec")) execl("/proc/self/exe", "again", NULL);
+    if (!strcmp(command, "forbid_mmap")) return forbid_mmap();
+    if (!strcmp(command, "signals_received")) return signals_received + 1;
+    if (!strcmp(command, "count_signals")) return signal(SIGRTMIN, count_signal) != SIG_ERR;
+    if (!strcmp(command, "map_file")) return (u64)mmap(NULL, b, PROT_READ, MAP_PRIVATE, open(text, O_RDONLY), 0);
+    if (!strcmp(command, "end_main_thread")) {
+        puts("1");
+        fflush(stdout);
+        start_thread(serve);
+        pthread_exit(NULL);
+    }
+    return 0;
+}
+#endif
+
+static u64 obey(const char *command, unsigned char *a, u64 b, const char *text) {
+    if (!strcmp(command, "map")) return (u64)map(b);
+    if (!strcmp(command, "reserve")) return (u64)reserve(b);
+    if (!strcmp(command, "release")) return release(a, b);
+    if (!strcmp(command, "protect")) return protect(a, b, text);
+    if (!strcmp(command, "load")) return (u64)load_library(text);
+    if (!strcmp(command, "symbol")) return (u64)find_symbol(a, text);
+    if (!strcmp(command, "own_marker")) return (u64)data_marker;
+    if (!strcmp(command, "thread")) return start_thread(idle);
+    if (!strcmp(command, "call")) return ((int (*)(int, int))a)(b, b);
+    if (!strcmp(command, "nap")) nap(b);
+    else if (!strcmp(command, "poke")) poke(a, text);
+    else if (!strcmp(command, "heap")) fill_like_a_heap((u64 *)a, b / 8);
+    else if (!strcmp(command, "repeat")) /* the first `text` bytes, until `b` are filled */
+        for (u64 period = strtoull(text, NULL, 16), i = period; i < b; i++) a[i] = a[i - period];
+    else if (!strcmp(command, "stripe")) /* every other page becomes a hole */
+        for (u64 offset = 4096; offset < b; offset += 8192) protect(a + offset, 4096, "none");
+    else return system_command(command, a, b, text);
+    return 1;
+}
+
+static void *serve(void *unused) {
+    static char line[1 << 16];
+    while (fgets(line, sizeof line, stdin)) {
+        char command[32];
+        u64 a, b;
+        int text;
+        line[strcspn(line, "\r\n")] = 0;
+        if (sscanf(line, "%31s %llx %llx %n", command, &a, &b, &text) != 3) exit(2);
+        if (!strcmp(command, "peek"))
+            for (u64 i = 0; i < b; i++) printf("%02x", ((unsigned char *)a)[i]);
+        else printf("%llx", obey(command, (unsigned char *)a, b, line + text));
+        puts("");
+        fflush(stdout);
+    }
+    exit(0);
+    return unused;
+}
+
+int main(void) {
+    printf("%llx\n", start_up());
+    fflush(stdout);
+    serve(NULL);
+}

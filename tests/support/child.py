@@ -1,0 +1,94 @@
+"""Starts and drives tests/programs/target.c."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+WINDOWS = sys.platform == "win32"
+PROGRAMS = Path(__file__).parents[2] / ".dev" / "programs" / sys.platform
+EXE, LIBRARY_SUFFIX = (".exe", ".dll") if WINDOWS else ("", ".so")
+TARGET = PROGRAMS / f"target{EXE}"
+LIBRARY = PROGRAMS / f"library{LIBRARY_SUFFIX}"
+C_LIBRARY, C_FUNCTION = ("kernel32.dll", "CreateFileW") if WINDOWS else ("libc.so.6", "malloc")
+DATA_MARKER = bytes.fromhex("D1 7A 93 E5 B6 2C 9F A8 5B F3 61 DE")
+PAGE = 4096
+MIB = 1 << 20
+
+
+def copy_as(source, destination):
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copy(source, destination))
+
+
+class Child:
+    def __init__(self, program=TARGET):
+        self.path = program
+        self.name = program.name
+        self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.pid = int(self.answer(), 16)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+    def send(self, command, a=0, b=0, text=""):
+        self.process.stdin.write(f"{command} {a:x} {b:x} {text}\n".encode())
+        self.process.stdin.flush()
+
+    def answer(self):
+        line = self.process.stdout.readline()
+        assert line, f"the target died with status {self.process.wait()}"
+        return line.decode().strip()
+
+    def do(self, command, a=0, b=0, text=""):
+        self.send(command, a, b, text)
+        result = int(self.answer(), 16)
+        assert result, f"the target could not {command}"
+        return result
+
+    def map(self, size=PAGE):
+        return self.do("map", b=size)
+
+    def place(self, data):
+        address = self.map(-(-len(data) // PAGE) * PAGE)
+        self.poke(address, data)
+        return address
+
+    def place_before_a_hole(self, data):
+        block = self.map(2 * PAGE)
+        self.release(block + PAGE)
+        self.poke(block + PAGE - len(data), data)
+        return block + PAGE - len(data)
+
+    def protect(self, address, protection, size=PAGE):
+        self.do("protect", address, size, protection)
+
+    def release(self, address, size=PAGE):
+        self.do("release", address, size)
+
+    def poke(self, address, data):
+        for start in range(0, len(data), 16384):
+            self.do("poke", address + start, text=data[start : start + 16384].hex())
+
+    def peek(self, address, size):
+        self.send("peek", address, size)
+        return bytes.fromhex(self.answer())
+
+    def repeat(self, data, size):
+        address = self.map(size)
+        self.poke(address, data)
+        self.do("repeat", address, size, f"{len(data):x}")
+        return address
+
+    def symbol(self, library, name):
+        """Loads the library, and asks the system's own loader for the address."""
+        return self.do("symbol", self.do("load", text=str(library)), text=name)

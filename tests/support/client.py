@@ -1,0 +1,91 @@
+"""A server process behind the official MCP client, called synchronously."""
+
+import json
+import os
+import sys
+import tempfile
+from contextlib import ExitStack
+
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, StdioServerParameters
+from mcp.client.stdio import stdio_client
+
+SERVER = ("-m", "memscope_mcp")
+
+
+def strict_json(text):
+    def refuse(token):
+        raise ValueError(f"{token} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+class Server:
+    def __init__(self, home, *flags, env=None, command=SERVER):
+        self.home = home
+        self._stack = ExitStack()
+        self._stderr = self._stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))  # noqa: SIM115
+        environment = {**os.environ, "MEMSCOPE_HOME": str(home), **(env or {})}
+        parameters = StdioServerParameters(command=sys.executable, args=[*command, *flags], env=environment)
+        self.portal = self._stack.enter_context(start_blocking_portal())
+        client = Client(stdio_client(parameters, self._stderr))
+        self.client = self._stack.enter_context(self.portal.wrap_async_context_manager(client))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def stderr(self):
+        self._stderr.seek(0)
+        return self._stderr.read()
+
+    def tools(self):
+        return self.portal.call(self.client.list_tools).tools
+
+    def result(self, tool, /, **arguments):
+        return self.portal.call(self.client.call_tool, tool, arguments)
+
+    def call(self, tool, /, **arguments):
+        result = self.result(tool, **arguments)
+        assert not result.is_error, result.content
+        (block,) = result.content
+        return strict_json(block.text)
+
+    def ok(self, tool, /, **arguments):
+        reply = self.call(tool, **arguments)
+        assert reply["success"] is True, reply
+        return reply
+
+    def fails(self, code, tool, /, **arguments):
+        reply = self.call(tool, **arguments)
+        assert (reply["success"], reply.get("error")) == (False, code), reply
+        assert reply["detail"]
+        assert "Traceback" not in reply["detail"]
+        return reply
+
+    def read(self, address, type_name, **arguments):
+        return self.ok("read", address=address, type_name=type_name, **arguments)["value"]
+
+    def hits(self, pattern, start, size, **arguments):
+        """The offsets from `start` of every hit, over all pages of a complete scan."""
+        reply = self.ok("scan", pattern=pattern, scope=span(start, size), **arguments)
+        found = addresses(reply)
+        while reply["next_cursor"]:
+            reply = self.ok("scan", cursor=reply["next_cursor"], limit=500)
+            found += addresses(reply)
+        assert reply["status"] == {"termination": "scope_exhausted", "read_gaps_detected": False}
+        return [address - start for address in found]
+
+
+def span(start, size, **filters):
+    return {"kind": "range", "start": hex(start), "end_exclusive": hex(start + size), "filters": filters}
+
+
+def addresses(reply):
+    return [int(hit["address"], 16) for hit in reply["matches"]]
+
+
+def upper_hex(value):
+    return f"0x{value:X}"

@@ -1,0 +1,65 @@
+"""A target made of byte strings, for layouts and faults that a real process cannot be made to show at will."""
+
+from memscope_mcp.target import ALL_MEMORY, Identity, MemoryType, Process, Protection, Region, Span, State
+
+
+def region(start, end, protection=Protection.PAGE_READWRITE, kind=MemoryType.PRIVATE):
+    return Region(start, end, protection, kind, State.COMMIT)
+
+
+class FakeTarget:
+    """`memory` begins at `base`. Pages in `bad_pages` are listed as readable, and are not."""
+
+    def __init__(self, base, memory, regions=None, bad_pages=(), zeros=(), modules=()):
+        self.identity = Identity(Process(4321, "fake", 1, 1), "/fake", 0)
+        self.control = self
+        self.base = base
+        self.memory = bytearray(memory)
+        self._regions = [region(base, base + len(memory))] if regions is None else regions
+        self.bad_pages = set(bad_pages)
+        self._zeros = zeros
+        self._modules = list(modules)
+
+    def alive(self):
+        return True
+
+    def readable(self, address):
+        listed = any(row.readable and row.start <= address < row.end for row in self._regions)
+        return listed and address // 4096 not in self.bad_pages
+
+    def read_into(self, address, buffer):
+        end = address
+        while end < address + len(buffer) and self.readable(end):
+            end = min(end - end % 4096 + 4096, address + len(buffer))
+        buffer[: end - address] = self.memory[address - self.base : end - self.base]
+        return end - address
+
+    def write(self, address, data):
+        count = self.read_into(address, memoryview(bytearray(len(data))))
+        self.memory[address - self.base : address - self.base + count] = data[:count]
+        return count
+
+    def regions(self, within=ALL_MEMORY):
+        clipped = (row.clipped(span) for span in within for row in self._regions)
+        return (row for row in clipped if row.start < row.end)
+
+    def untouched(self, span):
+        clipped = (Span(max(start, span.start), min(end, span.end)) for start, end in self._zeros)
+        return (zeros for zeros in clipped if zeros.start < zeros.end)
+
+    def modules(self):
+        return self._modules
+
+    def close(self):
+        pass
+
+
+class FakeHost:
+    def __init__(self, target):
+        self.target = target
+
+    def process(self, pid):
+        return self.target.identity.process
+
+    def open(self, pid, *, writable):
+        return self.target

@@ -1,0 +1,76 @@
+"""A server process spoken to line by line, for what a client library hides."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+from tests.support.client import SERVER, strict_json
+
+
+class RawServer:
+    def __init__(self, home, *flags, command=SERVER):
+        self.stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, *command, *flags],
+            env={**os.environ, "MEMSCOPE_HOME": str(home)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.stderr,
+        )
+        self._ids = itertools.count(1)
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+        self.greeting = self.reply_to(self.request("initialize", **hello))
+        self.notify("initialized")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+        self.stderr.close()
+
+    def write(self, line):
+        self.process.stdin.write(line + b"\n")
+        self.process.stdin.flush()
+
+    def notify(self, name, **params):
+        self.write(json.dumps({"jsonrpc": "2.0", "method": f"notifications/{name}", "params": params}).encode())
+
+    def request(self, method, **params):
+        number = next(self._ids)
+        self.write(json.dumps({"jsonrpc": "2.0", "id": number, "method": method, "params": params}).encode())
+        return number
+
+    def start(self, tool, /, **arguments):
+        return self.request("tools/call", name=tool, arguments=arguments, _meta={"progressToken": "p"})
+
+    def receive(self):
+        message = strict_json(self.process.stdout.readline())
+        assert message["jsonrpc"] == "2.0"
+        return message
+
+    def next_reply(self):
+        while "id" not in (message := self.receive()):
+            pass
+        return message
+
+    def reply_to(self, number):
+        """Fails if the reply to another request comes first."""
+        message = self.next_reply()
+        assert message["id"] == number, message
+        return message["result"]
+
+    def finish(self, number):
+        return strict_json(self.reply_to(number)["content"][0]["text"])
+
+    def call(self, tool, /, **arguments):
+        return self.finish(self.start(tool, **arguments))
+
+    def await_progress(self):
+        message = self.receive()
+        assert message.get("method") == "notifications/progress", message
+        return message["params"]
