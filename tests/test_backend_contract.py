@@ -1,7 +1,6 @@
 """What every backend promises, shown on real child processes."""
 
 import os
-import platform
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
@@ -12,8 +11,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.pages import region_at
 from memscope_mcp.target import MemoryType, Protection, Span, State, read_prefix
 from tests.support.child import C_LIBRARY, DATA_MARKER, LIBRARY, PAGE
-
-needs_x64 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="runs x64 code in the target")
+from tests.support.marks import needs_x64
 
 
 @pytest.fixture

@@ -176,7 +176,7 @@ class _Parser:
 
     def _longest_module(self, longer_than: int) -> tuple[str, int] | None:
         rest = self._text[self._position : self._position + _MAX_NAME_LENGTH]
-        for end in reversed([match.start() for match in _NAME_END.finditer(rest, longer_than + 1)]):
+        for end in reversed([match.start() for match in _NAME_END.finditer(rest) if match.start() > longer_than]):
             name = rest[:end]
             # A path counts by its last part, which must not swallow the `0x10+` of `0x10+C:\game.exe`.
             if name[0].isdigit() and ("/" in name or "\\" in name):

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import io
 import logging
 import os
 import sys
@@ -14,6 +15,9 @@ from memscope_mcp.settings import Settings
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows would otherwise fail on most of Unicode
+            stream.reconfigure(encoding="utf-8", errors="replace")
     options = _parser().parse_args(argv)
     logging.basicConfig(format="memscope-mcp: %(message)s")
     # NumPy's linear algebra is never used, and would start a thread with its own buffers for every core.

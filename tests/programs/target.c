@@ -79,6 +79,7 @@ static int forbid_mmap(void) {
 static u64 system_command(const char *command, void *a, u64 b, const char *text) {
     if (!strcmp(command, "exec")) execl("/proc/self/exe", "again", NULL);
     if (!strcmp(command, "forbid_mmap")) return forbid_mmap();
+    if (!strcmp(command, "forbid_inspection")) return !prctl(PR_SET_DUMPABLE, 0, 0, 0, 0);
     if (!strcmp(command, "signals_received")) return signals_received + 1;
     if (!strcmp(command, "count_signals")) return signal(SIGRTMIN, count_signal) != SIG_ERR;
     if (!strcmp(command, "map_file")) return (u64)mmap(NULL, b, PROT_READ, MAP_PRIVATE, open(text, O_RDONLY), 0);

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -9,6 +10,8 @@ from contextlib import ExitStack
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
+
+from memscope_mcp.backends import native_host
 
 SERVER = ("-m", "memscope_mcp")
 
@@ -25,8 +28,9 @@ class Server:
         self.home = home
         self._stack = ExitStack()
         self._stderr = self._stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))  # noqa: SIM115
+        self._tag = secrets.token_hex(8)  # -X ignores it, and it tells this server's command line from all others
         environment = {**os.environ, "MEMSCOPE_HOME": str(home), **(env or {})}
-        parameters = StdioServerParameters(command=sys.executable, args=[*command, *flags], env=environment)
+        parameters = StdioServerParameters(command=sys.executable, args=["-X", self._tag, *command, *flags], env=environment)
         self.portal = self._stack.enter_context(start_blocking_portal())
         client = Client(stdio_client(parameters, self._stderr))
         self.client = self._stack.enter_context(self.portal.wrap_async_context_manager(client))
@@ -36,6 +40,13 @@ class Server:
 
     def __exit__(self, *_):
         self._stack.close()
+
+    def pid(self):
+        host = native_host()
+        tagged = [process for process in host.processes() if self._tag in (host.command_line(process.pid) or "")]
+        # On Windows, a virtual environment's python.exe only starts the real one.
+        (pid,) = {process.pid for process in tagged} - {process.parent_pid for process in tagged}
+        return pid
 
     def stderr(self):
         self._stderr.seek(0)

@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 
 from tests.support.client import SERVER, strict_json
 
 
 class RawServer:
     def __init__(self, home, *flags, command=SERVER):
+        self.home = home
         self.stderr = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, *command, *flags],
@@ -30,7 +32,7 @@ class RawServer:
 
     def __exit__(self, *_):
         self.process.kill()
-        self.process.communicate()
+        self.process.__exit__(None, None, None)
         self.stderr.close()
 
     def write(self, line):
@@ -74,3 +76,12 @@ class RawServer:
         message = self.receive()
         assert message.get("method") == "notifications/progress", message
         return message["params"]
+
+    def await_log_record(self, wanted):
+        for _ in range(600):
+            for path in (self.home / "logs" / "sessions").iterdir():
+                for line in path.read_bytes().split(b"\n")[:-1]:
+                    if wanted(record := strict_json(line)):
+                        return record
+            time.sleep(0.05)
+        raise AssertionError("the record was never logged")

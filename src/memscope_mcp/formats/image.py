@@ -1,8 +1,9 @@
 """What the image readers share."""
 
+import os
 import struct
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from memscope_mcp.errors import Code, MemscopeError
 
@@ -34,6 +35,14 @@ class Image:
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
         self._read = read
         self.size = size
+
+    @classmethod
+    def of_file(cls, file: BinaryIO) -> "Image":
+        def read(offset: int, size: int) -> bytes:
+            file.seek(offset)
+            return file.read(size)
+
+        return cls(read, file.seek(0, os.SEEK_END))
 
     def bytes_at(self, offset: int, size: int) -> bytes:
         if offset < 0 or not 0 <= size <= _MAX_TABLE_BYTES or offset + size > self.size:

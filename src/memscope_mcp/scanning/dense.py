@@ -14,10 +14,10 @@ _FEW_LEFT = 64  # once fewer than one start in this many is left, indexing beats
 
 @lru_cache(maxsize=256)
 def _tests(pattern: Pattern) -> list[tuple[int, int, int]]:
-    """(offset, value, mask) of each byte that is not wild, rarest first."""
+    """(offset, value, mask) of each byte that is not wild: each value once, rarest first, and then the repeats."""
     bits = surprise(pattern)
-    offsets = sorted((offset for offset, mask in enumerate(pattern.masks) if mask), key=lambda offset: -bits[offset])
-    return [(offset, pattern.values[offset], pattern.masks[offset]) for offset in offsets]
+    tests = [(offset, value, mask) for offset, (value, mask) in enumerate(zip(*pattern, strict=True)) if mask]
+    return sorted(tests, key=lambda test: (pattern.values.index(test[1]) < test[0], -bits[test[0]]))
 
 
 def find_dense(pattern: Pattern, data: memoryview, starts: range, most: int) -> list[int]:

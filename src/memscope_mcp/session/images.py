@@ -1,10 +1,8 @@
 """Sections and exports of the modules in one snapshot, read when first asked for."""
 
-import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
@@ -40,7 +38,7 @@ class Images:
             if isinstance(image, PeImage):
                 return image.sections()
             for file in self._target.module_files(module):
-                if image.was_loaded_from(stored := _file_image(file)):
+                if image.was_loaded_from(stored := Image.of_file(file)):
                     return image.sections(stored)
             raise malformed("only its file lists its sections, and that is gone or has changed")
 
@@ -103,11 +101,3 @@ class Images:
             if error.error is not Code.INVALID_IMAGE:
                 raise
             raise malformed(f"Cannot use the headers of {module.name}: {error}.") from None
-
-
-def _file_image(file: BinaryIO) -> Image:
-    def read(offset: int, size: int) -> bytes:
-        file.seek(offset)
-        return file.read(size)
-
-    return Image(read, file.seek(0, os.SEEK_END))

@@ -3,6 +3,8 @@
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from memscope_mcp.errors import MemscopeError
@@ -54,6 +56,7 @@ class Layout:
     def __init__(self, text: bytes, target: Target) -> None:
         self.text = text
         self.mappings = list(_parse(text))
+        self._code_files = {row.inode for row in self.mappings if row.protection >= Protection.PAGE_EXECUTE}
         self.modules: list[Module] = []
         for mapping in self.mappings:
             taken = self.modules and mapping.start < self.modules[-1].end_exclusive
@@ -65,9 +68,9 @@ class Layout:
         from_file = first.inode and (first.path.startswith(b"/dev/shm/") or not first.path.startswith(b"/dev/"))
         if first.file_offset or first.shared or not (from_file or first.path == VDSO.encode()):
             return None
-        try:
-            elf = ElfImage(Image(reader_at(target, first.start), first.end - first.start), first.start)
-        except MemscopeError:
+        path = os.fsdecode(first.path.replace(b"\\012", b"\n")).removesuffix(" (deleted)")
+        module = Module("linux-vdso.so.1" if path == VDSO else path.rpartition("/")[2], first.start, 0, path)
+        if not (elf := self._headers(first, module, target)):
             return None
         # A program may map an ELF file only to read it. A loaded one has its segments in place, and code.
         runs = False
@@ -79,9 +82,17 @@ class Layout:
                 runs |= mapping.protection >= Protection.PAGE_EXECUTE
         if not runs and any(load.executable for load in elf.loads):
             return None
-        path = os.fsdecode(first.path.replace(b"\\012", b"\n")).removesuffix(" (deleted)")
-        name = "linux-vdso.so.1" if path == VDSO else path.rpartition("/")[2]
-        return Module(name, first.start, -(-elf.memory_size // PAGE_SIZE) * PAGE_SIZE, path)
+        return replace(module, size=-(-elf.memory_size // PAGE_SIZE) * PAGE_SIZE)
+
+    def _headers(self, first: Mapping, module: Module, target: Target) -> ElfImage | None:
+        with suppress(MemscopeError):
+            return ElfImage(Image(reader_at(target, first.start), first.end - first.start), first.start)
+        # A program that has wiped its headers in memory is a module all the same.
+        for file in target.module_files(module) if first.inode in self._code_files else ():
+            with suppress(MemscopeError, OSError):
+                if os.fstat(file.fileno()).st_ino == first.inode:
+                    return ElfImage(Image.of_file(file), first.start)
+        return None
 
     def _regions(self) -> Iterator[Region]:
         extents = [Span(module.base, module.end_exclusive) for module in self.modules]

@@ -1,0 +1,23 @@
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from benchmarks import growth, scans
+from benchmarks.report import Report
+
+SUITES = {"scans": scans.measure, "growth": growth.measure}
+
+parser = argparse.ArgumentParser("dev.py bench")
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
+parser.add_argument("--peer", type=Path, help="the folder in which memscope-mcp 0.4.0 is installed")
+options = parser.parse_args()
+if unknown := set(options.suites) - SUITES.keys():
+    parser.error(f"there is no suite {unknown.pop()}")
+print(f"{os.cpu_count()} cores, Python {platform.python_version()}")
+report = Report()
+with tempfile.TemporaryDirectory() as home:
+    for name in options.suites or SUITES:
+        SUITES[name](report, Path(home), options.peer)
+print(f"\n{report.missed} of {report.targets} targets missed.")

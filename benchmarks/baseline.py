@@ -1,0 +1,57 @@
+"""What the server is measured against, written without any of its code."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.report import expect
+from tests.support.child import MIB
+from tests.support.client import Server
+
+
+def bare_reader(pid: int, size: int) -> Callable[[int], bool]:
+    """One system call that reads `size` bytes, with all that can be prepared in advance prepared."""
+    buffer = ctypes.create_string_buffer(size)
+    if sys.platform == "win32":
+        process, read = _open_process(pid), ctypes.WinDLL("kernel32").ReadProcessMemory
+        read.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+        return lambda address: read(process, address, buffer, size, None) != 0
+    local, remote = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), size), (ctypes.c_size_t * 2)(0, size)
+    readv = ctypes.CDLL(None).process_vm_readv
+    readv.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong]
+
+    def read_at(address: int, _buffer: object = buffer) -> bool:
+        remote[0] = address
+        return readv(pid, local, 1, remote, 1, 0) == size
+
+    return read_at
+
+
+def copy_loop(pid: int, start: int, size: int) -> Callable[[], None]:
+    """The copy limit: 1 MiB reads on one thread."""
+    read = bare_reader(pid, MIB)
+    return lambda: expect(all(map(read, range(start, start + size, MIB))), True)
+
+
+def peer_command(folder: Path) -> list[str]:
+    """Runs 0.4.0 with nothing but its own packages in sight."""
+    start = "import runpy, site, sys; site.addsitedir(sys.argv.pop()); runpy.run_module('memscope_mcp.server', None, '__main__')"
+    return ["-S", "-P", "-c", start, str(folder)]
+
+
+def resident_mebibytes(server: Server) -> tuple[float, float]:
+    """The server's resident memory now, and at its peak."""
+    pid = server.pid()
+    if sys.platform == "win32":
+        counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS
+        expect(ctypes.WinDLL("kernel32").K32GetProcessMemoryInfo(_open_process(pid), counters, 72), 1)
+        return counters[2] / MIB, counters[1] / MIB
+    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return int(status["VmRSS"].split()[0]) / 1024, int(status["VmHWM"].split()[0]) / 1024
+
+
+def _open_process(pid: int) -> ctypes.c_void_p:
+    open_process = ctypes.WinDLL("kernel32").OpenProcess
+    open_process.restype = ctypes.c_void_p
+    return ctypes.c_void_p(open_process(0x410, False, pid))

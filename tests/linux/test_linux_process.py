@@ -1,0 +1,154 @@
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from io import FileIO
+from pathlib import Path
+
+import pytest
+
+from memscope_mcp.backends.linux import pagemap, procfs
+from memscope_mcp.backends.linux.host import access_denied
+from memscope_mcp.backends.linux.libc import Libc
+from memscope_mcp.errors import Code
+from memscope_mcp.target import Process, Span
+from tests.support.child import DATA_MARKER, LIBRARY, MIB, PAGE, PROGRAMS
+from tests.support.client import span
+from tests.support.errors import error_of
+from tests.support.marks import needs_x64
+from tests.support.raw import RawServer
+
+
+def test_an_exec_ends_the_target_though_the_pid_lives_on(server, child):
+    child.do("exec")
+    block = child.place(b"\x07")
+    server.fails("TARGET_EXITED", "write", address=block, value=1, type_name="byte")
+    server.fails("TARGET_EXITED", "read", address=block, type_name="byte")
+    assert child.peek(block, 1) == b"\x07"
+
+
+def test_a_process_outlives_its_main_thread(server, child):
+    block = child.place(b"\x07")
+    child.do("end_main_thread")
+    while procfs.stat(child.pid).state != "Z":
+        time.sleep(0.01)
+    for _ in range(2):
+        assert server.read(block, "byte") == 7
+        assert server.ok("scan", pattern=DATA_MARKER.hex())["returned_count"] == 1
+        server.ok("attach", pid=child.pid)
+
+
+def test_a_thread_id_is_not_a_process(server, child):
+    child.do("thread")
+    (tid,) = set(procfs.tasks(child.pid)) - {child.pid}
+    server.fails("PROCESS_NOT_FOUND", "attach", pid=tid)
+
+
+@needs_x64
+def test_a_32_bit_process_is_refused(shared_server):
+    with subprocess.Popen([PROGRAMS / "idle32"]) as process:
+        try:
+            assert "32-bit" in shared_server.fails("UNSUPPORTED_TARGET", "attach", pid=process.pid)["detail"]
+        finally:
+            process.kill()
+
+
+def test_a_process_that_cannot_be_opened(host, child):
+    def open_without_privileges():
+        # Capabilities belong to a thread, so this drops them for the worker alone.
+        assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+        return error_of(host.open, child.pid, writable=False)
+
+    child.do("forbid_inspection")
+    with ThreadPoolExecutor(1) as worker:
+        error = worker.submit(open_without_privileges).result()
+    assert (error.error, "CAP_SYS_PTRACE" in error.detail) == (Code.ACCESS_DENIED, True)
+
+
+@pytest.mark.parametrize(("scope", "remedy"), [("1", "ptrace_scope=0"), ("3", "restarts")])
+def test_a_refusal_by_yama_names_the_remedy(tmp_path, scope, remedy):
+    (tmp_path / "scope").write_text(f"{scope}\n")
+    assert remedy in access_denied(Process(5, "game", 1, 1), tmp_path / "scope").detail
+
+
+def test_a_library_that_is_only_mapped_is_no_module(server, child):
+    child.do("map_file", b=LIBRARY.stat().st_size, text=str(LIBRARY))
+    assert server.ok("modules", filter=LIBRARY.name, refresh=True)["modules"] == []
+
+
+def test_pages_past_the_end_of_a_file_are_a_gap(server, child, tmp_path):
+    (tmp_path / "short").write_bytes(b"\x07" * PAGE)
+    block = child.do("map_file", b=4 * PAGE, text=str(tmp_path / "short"))
+    reply = server.ok("scan", pattern="07", mode="count", scope=span(block, 4 * PAGE, memory_types=["mapped"]))
+    assert (reply["count"], reply["observation"]) == (PAGE, "partial_traversal")
+    assert reply["status"] == {"termination": "scope_exhausted", "read_gaps_detected": True}
+
+
+def test_a_terabyte_of_untouched_memory_is_searched_without_being_touched(server, child):
+    block = child.map(1 << 40)
+    child.poke(block + (1 << 39), b"\xd3\x9a")
+    before = procfs.status_number(child.pid, "VmPTE")
+    assert server.hits("00 00 D3 9A 00", block, 1 << 40) == [(1 << 39) - 2]
+    assert server.ok("scan", pattern="00 00", scope=span(block, 1 << 40), mode="count")["count"] == 5000
+    assert procfs.status_number(child.pid, "VmPTE") - before < 100  # KiB of page tables
+
+
+def test_both_ways_of_finding_untouched_pages(child):
+    block = child.map(600 * 2 * PAGE)
+    for index in range(600):
+        child.poke(block + 2 * index * PAGE, b"\x01")
+    expected = [Span(block + index * PAGE, block + (index + 1) * PAGE) for index in range(1, 1200, 2)]
+    with FileIO(f"/proc/{child.pid}/pagemap") as file:
+        found = list(pagemap.absent_pages(Libc(), file, Span(block, block + 1200 * PAGE)))
+        assert found == list(pagemap.absent_pages_by_reading(file, Span(block, block + 1200 * PAGE)))
+    huge_pages = "[always]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
+    assert set(found) <= set(expected) if huge_pages else found == expected
+
+
+@needs_x64
+def test_allocating_disturbs_neither_a_sleep_nor_signals(session, child):
+    attachment = session.attach(None, child.pid).attachment
+    child.send("nap", b=300)
+    for _ in range(20):
+        attachment.free(attachment.allocate(MIB))
+    assert child.answer() == "1"
+    child.do("count_signals")
+    sender = threading.Thread(
+        target=lambda: [os.kill(child.pid, signal.SIGRTMIN) or time.sleep(1e-4) for _ in range(999)]
+    )
+    sender.start()
+    while sender.is_alive():
+        attachment.free(attachment.allocate(MIB))
+    assert child.do("signals_received") - 1 == 999
+
+
+@needs_x64
+def test_a_stopped_target_stays_stopped(session, child):
+    attachment = session.attach(None, child.pid).attachment
+    os.kill(child.pid, signal.SIGSTOP)
+    os.waitpid(child.pid, os.WUNTRACED)
+    block = attachment.allocate(PAGE)
+    while procfs.stat(child.pid).state == "R":
+        time.sleep(0.01)
+    assert procfs.stat(child.pid).state == "T"
+    os.kill(child.pid, signal.SIGCONT)
+    assert child.peek(block, 1) == b"\0"
+
+
+@needs_x64
+def test_a_sandboxed_target_is_not_made_to_break_its_rules(session, child):
+    child.do("forbid_mmap")
+    error = error_of(session.attach(None, child.pid).attachment.allocate, PAGE)
+    assert (error.error, "seccomp" in error.detail) == (Code.ALLOCATION_FAILED, True)
+    assert child.do("own_marker")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_ends_the_server_in_order(tmp_path, child, number):
+    with RawServer(tmp_path) as raw:
+        assert raw.call("attach", pid=child.pid)["success"]
+        raw.process.send_signal(number)
+        assert raw.process.wait(30) == 0

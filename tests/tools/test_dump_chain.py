@@ -1,0 +1,127 @@
+import json
+import struct
+
+import pytest
+
+from tests.support.child import PAGE
+from tests.support.client import upper_hex
+
+
+def words(*values):
+    return struct.pack(f"<{len(values)}Q", *values)
+
+
+def test_dump_guesses(server, child):
+    short, long, plain = child.place_before_a_hole(b"hello\0"), child.place("é".encode() * 40 + b"\0"), child.map()
+    longer, marker = child.place(b"x" * 100), child.do("own_marker")
+    base = int(server.ok("modules", filter=child.name)["modules"][0]["base"], 16)
+    slots = words(0, short, long, longer, plain, marker, 731, 100_000) + floats_and_text()
+    block = child.place(slots)
+    reply = server.ok("dump", address=block, size=len(slots), annotation_level="FULL")
+    assert [(row["type"], row["annotation"], row["confidence"]) for row in reply["entries"]] == [
+        ("NULL", "NULL", 1.0),
+        ("STRING_PTR", '-> "hello"', 0.8),
+        ("STRING_PTR", f'-> "{"é" * 32}"', 0.8),
+        ("STRING_PTR", f'-> "{"x" * 50}..."', 0.8),
+        ("POINTER", f"-> {upper_hex(plain)}", 0.85),
+        ("POINTER", f"-> {child.name}+{upper_hex(marker - base)}", 0.85),
+        ("INT", "731", 0.7),
+        ("INT", "100000", 0.7),
+        ("FLOAT", "1.5000", 0.6),
+        ("INLINE_STRING", '"texture"', 0.7),
+        ("UNKNOWN", "0xFFFFFFFFFFFFFFFF", 0.0),
+    ]
+    assert reply["entries"][5]["symbol"] == f"{child.name}!data_marker"
+    assert reply["pointers_found"] == [upper_hex(value) for value in (short, long, longer, plain, marker)]
+    assert server.ok("dump", address=block, pointers_only=True)["_pagination"]["entries_returned"] == 5
+
+
+def floats_and_text():
+    return struct.pack("<f4x", 1.5) + b"texture\0" + b"\xff" * 8
+
+
+def test_dump_levels_filters_and_pages(server, child):
+    block = child.place(words(1, 0, 2, 0, 3))
+    reply = server.ok("dump", address=block, start_offset=8, non_null_only=True, max_entries=1)
+    assert (reply["address"], reply["dump_start"], reply["size"]) == (upper_hex(block), upper_hex(block + 8), 256)
+    assert reply["entries"] == [
+        {"offset": "+0x08", "raw": f"0x{2:016X}", "type": "INT", "address": upper_hex(block + 16), "annotation": "2"}
+    ]
+    assert reply["_pagination"] == {
+        **{"total_size": 256, "dumped_range": {"start": 8, "end": 24}, "entries_returned": 1, "entries_total": 32},
+        **{"entries_scanned": 2, "has_more": True, "next_start_offset": 24},
+    }
+    reply = server.ok("dump", address=block, size=20, annotation_level="minimal")
+    assert [list(row) for row in reply["entries"]] == [["offset", "raw", "type"]] * 2
+    assert reply["_pagination"]["next_start_offset"] == 16
+    last = server.ok("dump", address=block, start_offset=4088, size=999)
+    assert (last["size"], last["_pagination"]["has_more"], last["_pagination"]["next_start_offset"]) == (8, False, None)
+
+
+def test_a_dump_that_is_too_long_goes_on_where_it_was_cut(server, child):
+    block = child.place(words(*[child.place(b"y" * 60)] * 512))
+    reply = server.ok("dump", address=block, size=4096, max_entries=512)
+    assert reply["truncated"]["shown"] * 8 == reply["_pagination"]["next_start_offset"] == len(reply["entries"]) * 8
+
+
+def test_dump_errors(server, child):
+    block = child.place_before_a_hole(bytes(16))
+    server.fails("ACCESS_VIOLATION", "dump", address=block)
+    server.fails("INVALID_ADDRESS", "dump", address="0x")
+    server.fails("INVALID_START_OFFSET", "dump", address=block, start_offset=4096)
+    server.fails("INVALID_SIZE", "dump", address=block, size=0)
+    server.fails("INVALID_MAX_ENTRIES", "dump", address=block, max_entries=0)
+    server.fails("INVALID_ANNOTATION_LEVEL", "dump", address=block, annotation_level="loud")
+
+
+@pytest.mark.parametrize("offsets", [[0, 8, -4], ["0", "0x8", "-0x4"], json.dumps([0, "8", "-4"])])
+def test_chain(server, child, offsets):
+    leaf = child.place(struct.pack("<i", 731))
+    middle = child.place(words(0, leaf + 4))
+    root = child.place(words(middle))
+    steps = [(root, "+0x0", middle), (middle + 8, "+0x8", leaf + 4), (leaf, "-0x4", 731)]
+    assert server.ok("chain", base=hex(root), offsets=offsets, read_final="Int32") == {
+        **{"success": True, "base": upper_hex(root), "offsets": [0, 8, -4], "final_address": upper_hex(leaf)},
+        **{"final_value": 731, "final_format": "Int32", "error_at_step": None},
+        "chain": [
+            {"step": step, "address": upper_hex(address), "offset_applied": offset, "read_value": upper_hex(value)}
+            for step, (address, offset, value) in enumerate(steps)
+        ],
+    }
+    assert server.read(f"[[{root:#x}]+8]-4", "int32") == 731
+
+
+def test_chain_final_formats(server, child):
+    block = child.place(b"ab\0\0\0\0\0\0")
+
+    def final(read_final, offsets):
+        return server.ok("chain", base=block, offsets=offsets, read_final=read_final)["final_value"]
+
+    assert final("ptr", [0]) == final("uint64", [0]) == "0x6261"
+    assert final("pointer", []) == final("uint64", []) == upper_hex(block)
+    assert final("raw", [0]) == final("hex", []) == final("bytes", [0]) == "61 62 00 00 00 00 00 00"
+    assert (final("int16", []), final("cstring", [0]), final("ptr", [8])) == (0x6261, "ab", "0x0")
+    assert final("color32", [0]) == {"r": 97, "g": 98, "b": 0, "a": 0}
+    server.fails("UNKNOWN_TYPE", "chain", base=block, offsets=[0], read_final="typo")
+
+
+def test_the_last_step_needs_only_the_size_of_its_type(server, child):
+    edge = child.place_before_a_hole(b"\x07\x01")
+    reply = server.ok("chain", base=edge, offsets=[0], read_final="int16")
+    assert (reply["final_value"], "read_value" in reply["chain"][0]) == (0x107, False)
+    reply = server.fails("ACCESS_VIOLATION", "chain", base=edge, offsets=[0], read_final="cstring")
+    assert (reply["final_address"], reply["error_at_step"]) == (upper_hex(edge), 1)
+
+
+def test_broken_chains(server, child):
+    block = child.map(2 * PAGE)
+    child.release(block + PAGE)
+    child.poke(block, words(block + PAGE, 5))
+    reply = server.fails("ACCESS_VIOLATION", "chain", base=block, offsets=[0, 0, 0])
+    assert (reply["error_at_step"], reply["final_address"], reply["final_value"]) == (1, None, None)
+    assert ["error" in row for row in reply["chain"]] == [False, True]
+    reply = server.fails("INVALID_POINTER", "chain", base=block, offsets=[8, 0])
+    assert (reply["error_at_step"], reply["chain"][0]["read_value"], reply["offsets"]) == (0, "0x5", [8, 0])
+    assert server.fails("ACCESS_VIOLATION", "chain", base=16, offsets=[-32])["error_at_step"] == 0
+    for offset in ("ten", 1.5, True, None, 1 << 70):
+        assert "offsets[1]" in server.fails("INVALID_ADDRESS", "chain", base=block, offsets=[0, offset])["detail"]

@@ -1,0 +1,169 @@
+"""The Windows backend over a fake of Win32, for what Microsoft documents and Wine does not do."""
+
+import ctypes
+
+import pytest
+
+from memscope_mcp.backends.windows import api, toolhelp
+from memscope_mcp.backends.windows.handle import ProcessHandle
+from memscope_mcp.backends.windows.host import WindowsHost
+from memscope_mcp.backends.windows.target import WindowsTarget
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.guard import Guard
+from memscope_mcp.session.processes import ProcessDirectory
+from memscope_mcp.target import PAGE_GUARD, Identity, Process, Protection, State, read_prefix
+from tests.support.errors import error_of
+from tests.support.child import PAGE
+
+BASE, PID, HIGHEST = 0x10000, 40, 0x7FFFFFFF0000
+RW = Protection.PAGE_READWRITE
+
+
+class FakeWin32:
+    def __init__(self, pages=()):
+        self.pages = list(pages)  # the protection of each page from BASE
+        self.paging_errors = set()
+        self.failures = {}  # function name -> the error codes of its next calls
+        self.exit_code = 259
+        self.wow64 = False
+        self.names = []
+        self.access = None
+        self.open_handles = 0
+        self.last_error = 0
+
+    def error(self, function):
+        return api.Win32Error(function, self.last_error, "fake")
+
+    def fail(self, code, result=0):
+        self.last_error = code
+        return result
+
+    def __getattribute__(self, name):
+        if codes := object.__getattribute__(self, "__dict__").get("failures", {}).get(name):
+            return lambda *_: self.fail(codes.pop(0), api.INVALID_HANDLE if "Snapshot" in name else 0)
+        return object.__getattribute__(self, name)
+
+    def __getattr__(self, name):
+        return lambda *_: self.fail(api.ERROR_NO_MORE_FILES)
+
+    def OpenProcess(self, access, _inherit, _pid):
+        self.access = access
+        return self.CreateToolhelp32Snapshot(0, 0)
+
+    def CreateToolhelp32Snapshot(self, _kind, _pid):
+        self.open_handles += 1
+        return 4
+
+    def CloseHandle(self, _handle):
+        self.open_handles -= 1
+
+    def Process32FirstW(self, snapshot, entry):
+        self.names = ["svchost.exe", "svchost.exe"]
+        return self.Process32NextW(snapshot, entry)
+
+    def Process32NextW(self, _snapshot, entry):
+        if not self.names:
+            return self.fail(api.ERROR_NO_MORE_FILES)
+        entry._obj.pid, entry._obj.name = PID, self.names.pop()
+        return 1
+
+    def GetExitCodeProcess(self, _handle, code):
+        code._obj.value = self.exit_code
+        return 1
+
+    def WaitForSingleObject(self, _handle, _milliseconds):
+        return 258
+
+    def IsWow64Process(self, _handle, answer):
+        answer._obj.value = self.wow64
+        return 1
+
+    def VirtualQueryEx(self, _handle, address, result, size):
+        if address >= HIGHEST:
+            return self.fail(api.ERROR_INVALID_PARAMETER)
+        found, index = result._obj, (address - BASE) // PAGE
+        found.base = address - address % PAGE
+        if not 0 <= index < len(self.pages):
+            found.state, found.size = 0x10000, (BASE if index < 0 else HIGHEST) - found.base
+            return size
+        found.state, found.protection, found.type = 0x1000, self.pages[index], 0x20000
+        while self.pages[index : index + 1] == [found.protection]:
+            found.size, index = found.size + PAGE, index + 1
+        return size
+
+    def ReadProcessMemory(self, _handle, address, buffer, size, _count):
+        for index in range((address - BASE) // PAGE, (address + size - 1 - BASE) // PAGE + 1):
+            protection = self.pages[index]
+            self.pages[index] &= ~PAGE_GUARD  # touching a guard page spends it
+            if protection != RW or index in self.paging_errors or self.exit_code != 259:
+                return self.fail(api.ERROR_PARTIAL_COPY)
+        ctypes.memset(buffer, 0x5A, size)
+        return 1
+
+
+def target_over(win32):
+    return WindowsTarget(ProcessHandle(win32, PID, 0), Identity(Process(PID, "a.exe", 0, 1), None, 0), writable=False)
+
+
+def test_a_guard_page_is_never_touched():
+    win32 = FakeWin32([RW, RW | PAGE_GUARD, RW])
+    assert read_prefix(target_over(win32), BASE, 3 * PAGE) == b"\x5a" * PAGE
+    assert win32.pages[1] & PAGE_GUARD
+
+
+@pytest.mark.parametrize("bad_page", range(9))
+def test_a_partial_copy_is_narrowed_to_its_page(bad_page):
+    win32 = FakeWin32([RW] * 9)
+    win32.paging_errors.add(bad_page)
+    assert read_prefix(target_over(win32), BASE + 1, 9 * PAGE - 1) == b"\x5a" * max(0, bad_page * PAGE - 1)
+
+
+def test_a_process_that_is_ending_has_exited_before_its_handle_is_signalled():
+    win32 = FakeWin32([RW])
+    target = target_over(win32)
+    win32.exit_code = 0
+    assert error_of(lambda: read_prefix(target, BASE, 1)).error is Code.TARGET_EXITED
+
+
+def test_a_refused_query_is_not_taken_for_free_space():
+    win32 = FakeWin32([RW])
+    assert [region.state for region in target_over(win32).regions()] == [State.COMMIT]
+    win32.failures["VirtualQueryEx"] = [api.ERROR_ACCESS_DENIED]
+    assert [region.state for region in target_over(win32).regions()] == [State.UNKNOWN]
+
+
+def test_a_snapshot_is_retried_while_the_loader_is_busy_and_lists_each_pid_once():
+    win32 = FakeWin32()
+    win32.failures["CreateToolhelp32Snapshot"] = [api.ERROR_BAD_LENGTH, api.ERROR_PARTIAL_COPY]
+    assert [process.pid for process in toolhelp.processes(win32)] == [PID]
+    assert win32.open_handles == 0
+
+
+def test_a_refusal_names_elevation():
+    win32 = FakeWin32()
+    win32.failures["OpenProcess"] = [api.ERROR_ACCESS_DENIED]
+    with pytest.raises(MemscopeError, match="administrator") as caught:
+        WindowsHost(win32).open(PID, writable=True)
+    assert caught.value.error is Code.ACCESS_DENIED
+
+
+def test_a_32_bit_process_is_refused_and_its_handle_closed():
+    win32 = FakeWin32()
+    win32.wow64 = True
+    assert error_of(lambda: WindowsHost(win32).open(PID, writable=True)).error is Code.UNSUPPORTED_TARGET
+    assert win32.open_handles == 0
+
+
+@pytest.mark.parametrize(("writable", "rights"), [(False, 0), (True, 0x2A)])
+def test_write_rights_are_asked_for_only_when_wanted(writable, rights):
+    win32 = FakeWin32()
+    WindowsHost(win32).open(PID, writable=writable)
+    assert win32.access & 0x2A == rights
+
+
+def test_a_failed_service_query_is_reported():
+    win32 = FakeWin32()
+    win32.failures["OpenSCManagerW"] = [api.ERROR_ACCESS_DENIED] * 2
+    directory = ProcessDirectory(WindowsHost(win32), Guard(["other"]))
+    assert error_of(lambda: directory.hosting("spooler")).error is Code.SERVICE_QUERY_FAILED
+    assert "error 5" in directory.rows(directory.matching("svchost"))[0]["services_error"]
