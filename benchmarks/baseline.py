@@ -1,6 +1,7 @@
 """What the server is measured against, written without any of its code."""
 
 import ctypes
+import mmap
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from tests.support.client import Server
 
 def bare_reader(pid: int, size: int) -> Callable[[int], bool]:
     """One system call that reads `size` bytes, with all that can be prepared in advance prepared."""
-    buffer = ctypes.create_string_buffer(size)
+    buffer = (ctypes.c_char * size).from_buffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))  # aligned, so fastest
     if sys.platform == "win32":
         process, read = _open_process(pid), ctypes.WinDLL("kernel32").ReadProcessMemory
         read.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
@@ -36,7 +37,8 @@ def copy_loop(pid: int, start: int, size: int) -> Callable[[], None]:
 
 def peer_command(folder: Path) -> list[str]:
     """Runs 0.4.0 with nothing but its own packages in sight."""
-    start = "import runpy, site, sys; site.addsitedir(sys.argv.pop()); runpy.run_module('memscope_mcp.server', None, '__main__')"
+    start = "import runpy, site, sys; site.addsitedir(sys.argv.pop())"
+    start += "; runpy.run_module('memscope_mcp.server', run_name='__main__')"
     return ["-S", "-P", "-c", start, str(folder)]
 
 

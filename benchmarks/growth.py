@@ -26,11 +26,15 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
         heap = child.map(HEAP)
         child.do("heap", heap, HEAP)
         tenth, whole = interleaved(ROUNDS, finding_marker(heap, HEAP // 10), finding_marker(heap, HEAP))
-        report.row("10 x the bytes", f"{tenth * 1000:.0f} ms, {whole * 1000:.0f} ms", report.at_most(whole / tenth, 12, "x"))
+        report.row(
+            "10 x the bytes", f"{tenth * 1000:.0f} ms, {whole * 1000:.0f} ms", report.at_most(whole / tenth, 12, "x")
+        )
 
         for pattern in ("00 00", "?? ??"):
             (time,) = interleaved(ROUNDS, lambda: _first_page(server, pattern, heap))  # noqa: B023 - called at once
-            report.row(f"first page of {pattern}", f"{time * 1000:.1f} ms", report.at_most(time / whole, 0.1, "x a scan"))
+            report.row(
+                f"first page of {pattern}", f"{time * 1000:.1f} ms", report.at_most(time / whole, 0.1, "x a scan")
+            )
         frequent = [{"key": str(value), "pattern": f"{value:02X} ??"} for value in range(32)]
         server.ok("scan_many", patterns=frequent, scope=span(heap, HEAP), mode="count", max_matches=100_000)
         added = resident_mebibytes(server)[1] - before
@@ -48,7 +52,9 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
 
     with Child() as few, Child() as many, Server(home) as first, Server(home) as second:
         tenth, whole = interleaved(ROUNDS, _striped(few, first, 2000), _striped(many, second, 20_000))
-        report.row("10 x the regions", f"{tenth * 1000:.0f} ms, {whole * 1000:.0f} ms", report.at_most(whole / tenth, 12, "x"))
+        report.row(
+            "10 x the regions", f"{tenth * 1000:.0f} ms, {whole * 1000:.0f} ms", report.at_most(whole / tenth, 12, "x")
+        )
 
 
 def _first_page(server: Server, pattern: str, heap: int) -> None:

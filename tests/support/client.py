@@ -30,7 +30,9 @@ class Server:
         self._stderr = self._stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))  # noqa: SIM115
         self._tag = secrets.token_hex(8)  # -X ignores it, and it tells this server's command line from all others
         environment = {**os.environ, "MEMSCOPE_HOME": str(home), **(env or {})}
-        parameters = StdioServerParameters(command=sys.executable, args=["-X", self._tag, *command, *flags], env=environment)
+        parameters = StdioServerParameters(
+            command=sys.executable, args=["-X", self._tag, *command, *flags], env=environment
+        )
         self.portal = self._stack.enter_context(start_blocking_portal())
         client = Client(stdio_client(parameters, self._stderr))
         self.client = self._stack.enter_context(self.portal.wrap_async_context_manager(client))

@@ -48,8 +48,13 @@ def test_dump_levels_filters_and_pages(server, child):
         {"offset": "+0x08", "raw": f"0x{2:016X}", "type": "INT", "address": upper_hex(block + 16), "annotation": "2"}
     ]
     assert reply["_pagination"] == {
-        **{"total_size": 256, "dumped_range": {"start": 8, "end": 24}, "entries_returned": 1, "entries_total": 32},
-        **{"entries_scanned": 2, "has_more": True, "next_start_offset": 24},
+        "total_size": 256,
+        "dumped_range": {"start": 8, "end": 24},
+        "entries_returned": 1,
+        "entries_total": 32,
+        "entries_scanned": 2,
+        "has_more": True,
+        "next_start_offset": 24,
     }
     reply = server.ok("dump", address=block, size=20, annotation_level="minimal")
     assert [list(row) for row in reply["entries"]] == [["offset", "raw", "type"]] * 2
@@ -81,8 +86,13 @@ def test_chain(server, child, offsets):
     root = child.place(words(middle))
     steps = [(root, "+0x0", middle), (middle + 8, "+0x8", leaf + 4), (leaf, "-0x4", 731)]
     assert server.ok("chain", base=hex(root), offsets=offsets, read_final="Int32") == {
-        **{"success": True, "base": upper_hex(root), "offsets": [0, 8, -4], "final_address": upper_hex(leaf)},
-        **{"final_value": 731, "final_format": "Int32", "error_at_step": None},
+        "success": True,
+        "base": upper_hex(root),
+        "offsets": [0, 8, -4],
+        "final_address": upper_hex(leaf),
+        "final_value": 731,
+        "final_format": "Int32",
+        "error_at_step": None,
         "chain": [
             {"step": step, "address": upper_hex(address), "offset_applied": offset, "read_value": upper_hex(value)}
             for step, (address, offset, value) in enumerate(steps)

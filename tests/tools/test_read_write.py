@@ -180,8 +180,13 @@ def test_refused_values_write_nothing(server, child, verify):
 def test_verify(server, child):
     block = child.place(b"\x01\x02")
     assert server.ok("write", address=block, value=7, type_name="Short", verify="true") == {
-        **{"success": True, "address": upper_hex(block), "type": "short", "new_value": 7, "size": 2},
-        **{"old_value": "01 02", "verified": True},
+        "success": True,
+        "address": upper_hex(block),
+        "type": "short",
+        "new_value": 7,
+        "size": 2,
+        "old_value": "01 02",
+        "verified": True,
     }
 
 

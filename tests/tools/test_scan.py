@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from memscope_mcp.scanning.scanner import CHUNK_SIZE
 from tests.support.child import DATA_MARKER, MIB, PAGE, WINDOWS
 from tests.support.client import addresses, span, upper_hex
 
@@ -37,12 +38,12 @@ def test_each_byte_value_matches_itself_alone(server, child):
 
 def test_a_marker_slid_over_every_kind_of_edge(server, child):
     marker = bytes.fromhex("D3 9A 77 E1 B4")
-    block = child.repeat(b"\x01", 2 * MIB)
-    for edge in (MIB, MIB + 8 * PAGE):  # between chunks; then between protections
+    block = child.repeat(b"\x01", 5 * MIB)
+    for edge in (CHUNK_SIZE, MIB + 8 * PAGE):  # between chunks; then between protections
         for offset in range(edge - 5, edge + 1):
             child.poke(block + offset, marker)
             child.protect(block + MIB + 8 * PAGE, "r")
-            assert server.hits(marker.hex(), block, 2 * MIB) == [offset]
+            assert server.hits(marker.hex(), block, 5 * MIB) == [offset]
             assert server.hits(marker.hex(), block, offset + 5) == [offset]
             assert server.hits(marker.hex(), block, offset + 4) == []
             child.protect(block + MIB + 8 * PAGE, "rw")
@@ -67,8 +68,13 @@ def test_the_default_scope_is_modules_and_says_so(server, child):
     reply = server.ok("scan", pattern=DATA_MARKER.hex())
     assert "process" in reply.pop("note")
     assert reply == {
-        **{"success": True, "mode": "addresses", "returned_count": 1, "sequence_returned_count": 1},
-        **{"next_cursor": None, "status": EXHAUSTED, "diagnostics": None},
+        "success": True,
+        "mode": "addresses",
+        "returned_count": 1,
+        "sequence_returned_count": 1,
+        "next_cursor": None,
+        "status": EXHAUSTED,
+        "diagnostics": None,
         "matches": [{"address": upper_hex(marker), "module": child.name, "module_offset": upper_hex(marker - base)}],
     }
     reply = server.ok("scan", pattern=DATA_MARKER.hex(), scope=json.dumps({"kind": "process"}))

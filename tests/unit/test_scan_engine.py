@@ -11,6 +11,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.scanning.engine import Pass, Query, Workers
 from memscope_mcp.scanning.pattern import Pattern
 from memscope_mcp.scanning.plan import Plan
+from memscope_mcp.scanning.reader import BufferPool
 from memscope_mcp.target import Protection, Span, State
 from tests.support.child import PAGE
 from tests.support.fake_target import FakeTarget, region
@@ -27,7 +28,7 @@ def pool():
 
 def run(pool, target, within, query, chunk_size=PAGE, helpers=0):
     plan = Plan(target, within, lambda row: row.readable)
-    scan = Pass(target, plan, query, Workers(pool, helpers, chunk_size), Token())
+    scan = Pass(target, plan, query, Workers(pool, helpers, BufferPool(chunk_size)), Token())
     scan.run()
     return scan
 
@@ -79,7 +80,7 @@ def test_agrees_with_a_naive_matcher(pool, seed):
     target = random_target(rng)
     edges = sorted(rng.sample(range(BASE - 100, BASE + PAGES * PAGE + 100), 4))
     within = rng.choice([[Span(0, 1 << 47)], [Span(edges[0], edges[3])], [Span(*edges[:2]), Span(*edges[2:])]])
-    patterns = [random_pattern(rng, target.memory) for _ in range(rng.choice([1, 1, 2, 5]))]
+    patterns = [random_pattern(rng, target.memory) for _ in range(rng.choice([1, 1, 1, 2, 2, 5, 32]))]
     query = Query(patterns, rng.choice([1, 7, 500, 100_000]), rng.random() < 0.8, rng.choice([1, 1, 1, 3, 8]))
     scan = run(pool, target, within, query, rng.choice([97, 1000, PAGE, 3 * PAGE + 1, 1 << 20]), rng.randrange(3))
     for pattern, finding in zip(patterns, scan.tally.findings, strict=True):

@@ -12,8 +12,8 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.guard import Guard
 from memscope_mcp.session.processes import ProcessDirectory
 from memscope_mcp.target import PAGE_GUARD, Identity, Process, Protection, State, read_prefix
-from tests.support.errors import error_of
 from tests.support.child import PAGE
+from tests.support.errors import error_of
 
 BASE, PID, HIGHEST = 0x10000, 40, 0x7FFFFFFF0000
 RW = Protection.PAGE_READWRITE

@@ -38,7 +38,11 @@ def test_a_mismatch_is_rolled_back():
     error = failure(target, lambda lease: write_verified(lease, BASE, b"\x01"))
     assert (error.error, target.memory[0]) == (Code.VERIFY_MISMATCH, 0x11)
     assert error.extra == {
-        **{"old_value": "11", "new_value": "01", "expected": "01", "actual": "02", "actual_value": "02"},
+        "old_value": "11",
+        "new_value": "01",
+        "expected": "01",
+        "actual": "02",
+        "actual_value": "02",
         "rollback": {"attempted": True, "success": True, "value": "11"},
     }
 

@@ -1,1 +1,1 @@
-"""Pattern scans. Only `matcher` and `dense` import Hyperscan and NumPy, when the first scan needs them."""
+"""Pattern scans. Only `matcher` brings in Hyperscan and NumPy, so it is imported late."""

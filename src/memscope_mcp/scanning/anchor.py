@@ -2,12 +2,14 @@
 
 from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 from memscope_mcp.scanning.pattern import Pattern
 
 _LITERAL_LENGTH = 8  # Hyperscan's literal engines look at no more
 _WINDOW_LENGTH = 32
-_RARE_ENOUGH = 26.0  # about one false candidate in 64 MiB
+_RARE_ENOUGH = 24.0  # about one false candidate in 16 MiB
+_RARE_PAIR = 11.0
 _TOO_COMMON = 7.0
 
 # Roughly -log2 of a byte's share of heaps, text and x64 code, whichever has most of it.
@@ -28,10 +30,10 @@ def surprise(pattern: Pattern) -> list[float]:
     ]
 
 
-class Anchor:
-    def __init__(self, pattern: Pattern, start: int, end: int) -> None:
-        self.end = end
-        self.expression = b"".join(map(_byte_expression, pattern.values[start:end], pattern.masks[start:end]))
+class Anchor(NamedTuple):
+    expression: bytes
+    end: int  # within the pattern
+    scattered: bool  # no two of its fixed bytes are adjacent
 
 
 @lru_cache(maxsize=256)
@@ -42,17 +44,20 @@ def choose_anchor(pattern: Pattern) -> Anchor | None:
     def weight(window: tuple[int, int]) -> float:
         return totals[window[1]] - totals[window[0]]
 
-    def window_from(start: int, length: int, *, literal: bool) -> tuple[int, int]:
-        masks = pattern.masks[start : start + length]
-        return start, start + (_literal_length(masks) if literal else len(masks.rstrip(b"\0")))
-
     starts = [start for start, mask in enumerate(pattern.masks) if mask]
-    if not starts:
-        return None
-    best = max((window_from(start, _LITERAL_LENGTH, literal=True) for start in starts), key=weight)
-    if weight(best) < _RARE_ENOUGH:
-        best = max((window_from(start, _WINDOW_LENGTH, literal=False) for start in starts), key=weight)
-    return Anchor(pattern, *best) if weight(best) >= _TOO_COMMON or best[1] - best[0] > 8 else None
+    literals = [(start, start + _literal_length(pattern.masks[start : start + _LITERAL_LENGTH])) for start in starts]
+    if rare := [literal for literal in literals if weight(literal) >= _RARE_ENOUGH]:
+        # A lone literal is found by its first two bytes, so those should not be the likes of 48 8B.
+        start, end = max(rare, key=lambda span: (min(weight((span[0], span[0] + 2)), _RARE_PAIR), weight(span)))
+    else:
+        windows = [
+            (start, start + len(pattern.masks[start : start + _WINDOW_LENGTH].rstrip(b"\0"))) for start in starts
+        ]
+        start, end = max(windows, key=weight, default=(0, 0))
+        if weight((start, end)) < _TOO_COMMON:
+            return None
+    values, masks = pattern.values[start:end], pattern.masks[start:end]
+    return Anchor(b"".join(map(_byte_expression, values, masks)), end, b"\xff\xff" not in masks)
 
 
 def _literal_length(masks: bytes) -> int:

@@ -11,7 +11,7 @@ from memscope_mcp.cancel import Progress, Stop, Token
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.scanning.pattern import Pattern
 from memscope_mcp.scanning.plan import Chunk, Plan
-from memscope_mcp.scanning.reader import ChunkReader
+from memscope_mcp.scanning.reader import BufferPool, ChunkReader
 from memscope_mcp.scanning.tally import PieceResult, Tally
 from memscope_mcp.settings import MIB
 from memscope_mcp.target import Target
@@ -34,7 +34,7 @@ class Query(NamedTuple):
 class Workers(NamedTuple):
     pool: Executor
     helpers: int  # beside the calling thread
-    chunk_size: int = MIB
+    buffers: BufferPool
 
 
 class Pass:
@@ -51,8 +51,8 @@ class Pass:
         self._query = query
         self._workers = workers
         self._token = token
-        self._overlap = max(pattern.size for pattern in query.patterns) - 1
-        self._chunks = enumerate(plan.chunks(workers.chunk_size, self._overlap, self._wants_zeros))
+        overlap = max(pattern.size for pattern in query.patterns) - 1
+        self._chunks = enumerate(plan.chunks(workers.buffers.chunk_size, overlap, self._wants_zeros))
         self._lock = threading.Lock()
         self._helpers: list[Future[None]] = []
         self._progress_due = time.monotonic() + _PROGRESS_SECONDS
@@ -73,8 +73,10 @@ class Pass:
     def _work(self) -> None:
         from memscope_mcp.scanning.matcher import Matcher
 
-        reader = ChunkReader(self._target, self._workers.chunk_size + self._overlap)
-        matcher = Matcher(self._query.patterns, self._query.alignment)
+        with self._workers.buffers.borrow() as buffer:
+            self._take_chunks(ChunkReader(self._target, buffer), Matcher(self._query.patterns, self._query.alignment))
+
+    def _take_chunks(self, reader: ChunkReader, matcher: "Matcher") -> None:
         try:
             done = None
             while task := self._exchange(done):

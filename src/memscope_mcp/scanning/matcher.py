@@ -1,24 +1,15 @@
-"""Finds patterns in a buffer: all rare ones in one Hyperscan pass, each frequent one with NumPy."""
+"""Finds patterns in a buffer: all rare ones together with Hyperscan, each frequent one with NumPy."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
-
-import hyperscan
 
 from memscope_mcp.scanning.anchor import choose_anchor
 from memscope_mcp.scanning.dense import find_dense
 from memscope_mcp.scanning.pattern import Pattern
+from memscope_mcp.scanning.sieve import Sieve
 
-_CANDIDATE_BUDGET = 256  # for one pattern in one buffer; past it, the callbacks cost more than NumPy would
+_BYTES_PER_CANDIDATE = 4096  # where one pattern has more, the callbacks cost more than NumPy would
 _BUFFERS_BEFORE_RETRY = 32
-
-
-@lru_cache(maxsize=64)
-def _compile(expressions: tuple[bytes, ...]) -> hyperscan.Database:
-    database = hyperscan.Database()
-    database.compile(expressions, ids=list(range(len(expressions))), flags=hyperscan.HS_FLAG_DOTALL)
-    return database
 
 
 class Matcher:
@@ -53,11 +44,14 @@ class Matcher:
                 yield index, self._verified(index, data, candidates[index], starts)[: wanted[index]]
 
     def _load(self) -> None:
-        self._rare = [index for index in self._anchors if index not in self._frequent]
-        self._unanchored = set(range(len(self._patterns))).difference(self._rare)
-        if self._rare:
-            self._database = _compile(tuple(self._anchors[index].expression for index in self._rare))
-            self._scratch = hyperscan.Scratch(self._database)
+        rare = {index: anchor for index, anchor in self._anchors.items() if index not in self._frequent}
+        self._unanchored = set(range(len(self._patterns))).difference(rare)
+        # Single bytes would clog the filter that is shared by longer literals, so they get a pass of their own.
+        groups = (
+            {index: anchor.expression for index, anchor in rare.items() if anchor.scattered is scattered}
+            for scattered in (False, True)
+        )
+        self._sieves = [Sieve(group) for group in groups if group]
 
     def _candidates(self, data: memoryview, wanted: Mapping[int, int]) -> dict[int, list[int]]:
         """Where each rare pattern's anchor ends. One that proves frequent is left to NumPy for a while."""
@@ -66,22 +60,14 @@ class Matcher:
             self._frequent.difference_update(wanted)
             self._load()
         found: dict[int, list[int]] = {}
-
-        def on_match(slot: int, _start: int, end: int, _flags: int, _context: object) -> bool:
-            ends = found.setdefault(self._rare[slot], [])
-            ends.append(end)
-            return len(ends) > _CANDIDATE_BUDGET
-
-        while self._rare and data:
-            try:
-                self._database.scan(data, on_match, scratch=self._scratch)  # type: ignore[type-var]
-                self.strategy_counts["regex"] += 1
-                break
-            except hyperscan.ScanTerminated:
-                self._frequent.update(index for index, ends in found.items() if len(ends) > _CANDIDATE_BUDGET // 4)
-                self._retry_in = _BUFFERS_BEFORE_RETRY
-                self._load()
-                found.clear()
+        budget = 16 + len(data) // _BYTES_PER_CANDIDATE
+        while not all(sieve.collect(data, found, budget) for sieve in self._sieves):
+            self._frequent.update(index for index, ends in found.items() if len(ends) > budget // 4)
+            self._retry_in = _BUFFERS_BEFORE_RETRY
+            self._load()
+            found.clear()
+        if self._sieves:
+            self.strategy_counts["regex"] += 1
         return found
 
     def _verified(self, index: int, data: memoryview, ends: list[int], starts: range) -> list[int]:

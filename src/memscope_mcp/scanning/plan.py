@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from memscope_mcp.settings import MIB
 from memscope_mcp.target import Region, Span, State, Target
 
 
@@ -32,7 +33,7 @@ class Plan:
         for span in self._spans(self._target.regions(self._within)):
             self.span_count += 1
             position = span.start
-            untouched = self._target.untouched(span) if span.end - span.start > size else ()
+            untouched = self._target.untouched(span) if span.end - span.start > min(size, MIB) else ()
             for zeros in chain(untouched, [Span(span.end, span.end)]):
                 resume = max(zeros.start, zeros.end - overlap)  # a hit from here on may reach past the zeros
                 while position < resume:

@@ -1,10 +1,15 @@
 """Reads a chunk, going on past whatever has become unreadable since it was planned."""
 
+import mmap
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from memscope_mcp.scanning.pattern import MAX_PATTERN_BYTES
 from memscope_mcp.scanning.plan import Chunk
 from memscope_mcp.target import PAGE_SIZE, Span, Target
+
+_CACHE_LINE = 64
 
 
 class Piece(NamedTuple):
@@ -13,10 +18,30 @@ class Piece(NamedTuple):
     gap_follows: bool
 
 
+class BufferPool:
+    """Keeps buffers between scans, since faulting in a new one takes longer than scanning a module."""
+
+    def __init__(self, chunk_size: int) -> None:
+        self.chunk_size = chunk_size
+        self._idle: list[memoryview] = []
+
+    @contextmanager
+    def borrow(self) -> Iterator[memoryview]:
+        try:
+            buffer = self._idle.pop()
+        except IndexError:
+            size = self.chunk_size + MAX_PATTERN_BYTES + _CACHE_LINE
+            buffer = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+        try:
+            yield buffer
+        finally:
+            self._idle.append(buffer)
+
+
 class ChunkReader:
-    def __init__(self, target: Target, capacity: int) -> None:
+    def __init__(self, target: Target, buffer: memoryview) -> None:
         self._target = target
-        self._buffer = memoryview(bytearray(capacity))
+        self._buffer = buffer
         self.read_calls = 0
         self.bytes_read = 0
 
@@ -36,10 +61,12 @@ class ChunkReader:
                 position = _next_page(position + len(piece.data))
 
     def _read(self, start: int, end: int) -> Piece:
-        count = self._target.read_into(start, self._buffer[: end - start])
+        # The kernel's copy is three times slower on some processors unless both sides are aligned alike.
+        buffer = self._buffer[start % _CACHE_LINE :][: end - start]
+        count = self._target.read_into(start, buffer)
         self.read_calls += 1
         self.bytes_read += count
-        return Piece(start, self._buffer[:count], count < end - start)
+        return Piece(start, buffer[:count], count < end - start)
 
 
 def _next_page(address: int) -> int:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,14 @@ from memscope_mcp.scanning.engine import READER_ERROR, Pass, Query, Workers
 from memscope_mcp.scanning.outcome import Outcome
 from memscope_mcp.scanning.pattern import Pattern
 from memscope_mcp.scanning.plan import Plan
+from memscope_mcp.scanning.reader import BufferPool
 from memscope_mcp.scanning.request import Options
 from memscope_mcp.scanning.scope import resolve_scope
 from memscope_mcp.session.debug_session import DebugSession
+from memscope_mcp.settings import MIB
 from memscope_mcp.target import Span
 
+CHUNK_SIZE = MIB if sys.platform == "win32" else 4 * MIB  # the best that was measured
 _MAX_THREADS = 4  # more would wait for the memory bus and the GIL
 _SCAN_CODES = {
     Code.NOT_ATTACHED: Code.PROCESS_NOT_ATTACHED,
@@ -31,7 +35,7 @@ class Scanner:
         self.cursors = Cursors()
         self._session = session
         helpers = min(os.cpu_count() or 1, _MAX_THREADS) - 1
-        self._workers = Workers(ThreadPoolExecutor(max(helpers, 1), "scan-helper"), helpers)
+        self._workers = Workers(ThreadPoolExecutor(max(helpers, 1), "scan-helper"), helpers, BufferPool(CHUNK_SIZE))
 
     def scan(
         self,
