@@ -49,7 +49,7 @@ def lint(_only: str | None, _arguments: list[str]) -> int:
         ("ruff", "format", "--check"),
         ("mypy", "--platform", "linux"),
         ("mypy", "--platform", "win32", "--exclude", "backends/linux"),
-        ("lint-imports",),
+        ("lint-imports", "--no-logo"),
     ]
     failures = [subprocess.run([native.BIN / program, *rest], cwd=ROOT).returncode for program, *rest in checks]
     return int(any(failures))
