@@ -4,10 +4,10 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import growth, scans
+from benchmarks import growth, scans, scripting
 from benchmarks.report import Report
 
-SUITES = {"scans": scans.measure, "growth": growth.measure}
+SUITES = {"scans": scans.measure, "growth": growth.measure, "scripting": scripting.measure}
 
 parser = argparse.ArgumentParser("dev.py bench")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")

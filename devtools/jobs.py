@@ -55,6 +55,12 @@ def lint(_only: str | None, _arguments: list[str]) -> int:
     return int(any(failures))
 
 
+def docs(_only: str | None, _arguments: list[str]) -> int:
+    """write docs/lua-reference.md from the declarations"""
+    native.prepare()
+    return subprocess.run([native.PYTHON, "-m", "devtools.reference"], cwd=ROOT).returncode
+
+
 def bench(only: str | None, arguments: list[str]) -> int:
     """measure speed and memory through the MCP boundary, one platform after the other"""
     failed = 0

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -5,6 +6,8 @@ import sys
 import pytest
 
 from memscope_mcp import __version__
+from tests.support.client import Server
+from tests.support.plugins import write_file, write_plugin
 
 
 def run(*arguments, module="memscope_mcp", **environment):
@@ -50,3 +53,28 @@ def test_the_server_module_serves_until_its_input_ends(tmp_path):
 def test_demo():
     done = run("demo")
     assert (done.returncode, "Player One" in done.stdout, "The game agrees" in done.stdout) == (0, True, True), done
+
+
+def test_doctor_prints_a_configuration_that_works(tmp_path):
+    done = run("doctor", "--allow", "game*", MEMSCOPE_HOME=str(tmp_path))
+    assert (done.returncode, "PROBLEM" in done.stdout) == (0, False), done
+    configuration = json.loads(done.stdout[done.stdout.index("{") :])["mcpServers"]["memscope"]
+    assert (configuration["command"], configuration["args"][-2:]) == (sys.executable, ["--allow", "game*"])
+    with Server(configuration["env"]["MEMSCOPE_HOME"], command=configuration["args"]) as server:
+        assert server.lua("return 1") == 1
+
+
+def test_run(tmp_path, child):
+    write_plugin(tmp_path, "noisy", top="print('noise')")
+    script = write_file(tmp_path / "a script é.lua", "return readString(args.at), 0/0".encode("utf-16"))
+    arguments = ("--args", json.dumps({"at": child.place("é".encode())}))
+    done = run("run", "--pid", str(child.pid), str(script), *arguments, MEMSCOPE_HOME=str(tmp_path))
+    assert (done.returncode, json.loads(done.stdout)["results"]) == (0, {"return": ["é", "NaN"]})
+
+
+@pytest.mark.parametrize(("source", "code"), [("while true do end", "TIMEOUT"), (None, "READ_FAILED")])
+def test_run_fails_with_json_too(tmp_path, spawn, unique, source, code):
+    spawn(unique)
+    script = write_file(tmp_path / "a.lua", source) if source else tmp_path / "missing.lua"
+    done = run("run", "--name", unique, str(script), "--timeout", "0.1", MEMSCOPE_HOME=str(tmp_path))
+    assert (done.returncode, json.loads(done.stdout)["error"]) == (1, code)

@@ -88,3 +88,9 @@ def test_a_failed_refresh_changes_nothing(session, child, monkeypatch):
     monkeypatch.setattr(lease.target, "modules", unlistable)
     assert error_of(session.refresh).error is Code.MODULE_REFRESH_FAILED
     assert (session.current, session.state) == (lease, AttachmentState.ATTACHED)
+
+
+def test_a_process_that_turns_into_another_while_it_is_opened_is_refused(session, child, monkeypatch):
+    listed = session.host.process(child.pid)._replace(name="earlier", image_name="earlier")
+    monkeypatch.setattr(session.processes, "by_pid", lambda _: listed)
+    assert error_of(session.attach, None, child.pid).error is Code.PROCESS_NOT_FOUND

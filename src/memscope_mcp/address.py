@@ -16,6 +16,7 @@ _PASTED_CHARACTERS = str.maketrans(
 _BLANKS = re.compile(r"\s*")
 _WORD = re.compile(r"[^\s+\-*()\[\]!\"]+")
 _NAME_END = re.compile(r"(?<=\S)(?=\s*(?:[+\-*)\]!]|\Z))")
+_OPERATOR_BEFORE_PATH = re.compile(r"\A[^/\\]*[+*][^/\\]*[/\\]|(?<!\+)[-+*]\s*(?:/|\w:[/\\])")
 _SYMBOL = re.compile(r"[\w?@$.:~]+")
 _PREFIXED_HEX = re.compile(r"0[xX]([0-9a-fA-F]+(?:`[0-9a-fA-F]{8})?)")
 _BARE_NUMBER = re.compile(r"([0-9a-fA-F]+(?:`[0-9a-fA-F]{8})?)([hH]?)")
@@ -53,11 +54,13 @@ def resolve(expression: str | int, names: Names) -> Resolved:
     return resolved
 
 
-def parse_offset(text: str) -> int | None:
-    """One signed number, spelled in any way that an expression may spell it."""
+def parse_offset(text: str, *, plain: bool = False) -> int | None:
+    """One signed number, spelled in any way that an expression may spell it; if `plain`, as decimal or with 0x."""
     text = text.translate(_PASTED_CHARACTERS).strip()
-    signed = text[:1] in ("+", "-")
-    number = _number(text[signed:].lstrip(), hex_by_default=False)
+    word = text[text[:1] in ("+", "-") :].lstrip()
+    if plain and not _PREFIXED_HEX.fullmatch(word):
+        return int(text) if re.fullmatch(r"[+-]?[0-9]{1,100}", text) else None
+    number = _number(word, hex_by_default=False)
     if number is None:
         return None
     return -number[0] if text.startswith("-") else number[0]
@@ -179,7 +182,7 @@ class _Parser:
         for end in reversed([match.start() for match in _NAME_END.finditer(rest) if match.start() > longer_than]):
             name = rest[:end]
             # A path counts by its last part, which must not swallow the `0x10+` of `0x10+C:\game.exe`.
-            if name[0].isdigit() and ("/" in name or "\\" in name):
+            if _OPERATOR_BEFORE_PATH.search(name):
                 continue
             if (base := self._names.module_base(name)) is not None:
                 return name, base

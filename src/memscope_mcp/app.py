@@ -1,8 +1,18 @@
 """The only wiring: builds the parts, and takes them down in order."""
 
+import json
+import sys
+
 from memscope_mcp.backends import native_host
+from memscope_mcp.extensions.core import CORE_EXTENSIONS
+from memscope_mcp.extensions.core.parts import Server
+from memscope_mcp.extensions.registry import Registry
+from memscope_mcp.lua.engine import Engine
 from memscope_mcp.lua.saved import SavedScripts
+from memscope_mcp.lua.session_thread import SessionThread
 from memscope_mcp.paths import DataFolder
+from memscope_mcp.plugins.diagnostics import diagnostic
+from memscope_mcp.plugins.loader import load_plugins
 from memscope_mcp.scanning.scanner import Scanner
 from memscope_mcp.session.debug_session import DebugSession
 from memscope_mcp.session_log import SessionLog
@@ -15,13 +25,25 @@ class App:
         self.folder = folder
         self.log = SessionLog(folder.session_logs)
         self.session = DebugSession(native_host(), settings)
-        self.session.on_attach["session log"] = self.log.prune
         self.scanner = Scanner(self.session)
-        self.session.on_attach["scanner"] = self.scanner.warm_up
+        self.session.on_attach |= {"session log": self.log.prune, "scanner": self.scanner.warm_up}
         self.scripts = SavedScripts(folder.scripts)
+        self.thread = SessionThread()
+        self.engine = Engine(settings, self.thread, self.session.resolve)
+        self.registry = Registry(self.engine, self.session)
+        server = Server(self.session, self.scanner, self.engine, self.registry, folder, self.log)
+        for extension in CORE_EXTENSIONS:
+            self.registry.register(extension(server), is_core=True)
+        # On the thread that will call them, since a plugin may hold something that is bound to its thread.
+        self.refused_plugins = self.thread.submit(lambda: load_plugins(folder.plugins, self.registry)).result()
+
+    def report_refused_plugins(self) -> None:
+        for refusal in self.refused_plugins:
+            print(json.dumps(diagnostic(refusal, "stderr"), separators=(",", ":")), file=sys.stderr, flush=True)
+            self.log.append(diagnostic(refusal, "session_log"))
 
     def close(self) -> None:
         try:
-            self.session.detach()
+            self.thread.submit(self.session.detach).result()
         finally:
             self.scanner.close()

@@ -27,15 +27,17 @@ class Token:
         self.progress: Progress | None = None
         self.deadline = math.inf
         self._cancelled = False
+        self._keeps_progress = False
         self._retired: threading.Event | None = None
         self._parent: Token | None = None
 
-    def child(self, seconds: float, retired: threading.Event | None = None) -> "Token":
+    def child(self, seconds: float, retired: threading.Event | None = None, *, keeps_progress: bool = False) -> "Token":
         """A token that stops with this one, after `seconds`, or when `retired` is set."""
         child = Token(wants_progress=self.wants_progress)
         child.deadline = min(self.deadline, time.monotonic() + seconds)
         child._retired = retired
         child._parent = self
+        child._keeps_progress = keeps_progress
         return child
 
     def cancel(self) -> None:
@@ -51,8 +53,8 @@ class Token:
         return Stop.TIMEOUT if time.monotonic() >= self.deadline else None
 
     def report(self, progress: Progress) -> None:
-        """Leave `progress` where whoever made the outermost token looks for it."""
-        if self._parent:
+        """Leave `progress` in the nearest token that keeps it, which the outermost always does."""
+        if self._parent and not self._keeps_progress:
             self._parent.report(progress)
         else:
             self.progress = progress

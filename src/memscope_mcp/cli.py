@@ -7,11 +7,13 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from memscope_mcp import __version__
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.paths import DataFolder
 from memscope_mcp.settings import Settings
+from memscope_mcp.values.encode import from_json_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,7 +42,25 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("demo", help="inspect a child process through a real MCP client").set_defaults(run=_demo)
     commands.add_parser("version", help="print the version").set_defaults(run=lambda _: print(__version__))
     commands.add_parser("paths", help="print the data folders").set_defaults(run=_paths)
+    doctor = commands.add_parser("doctor", help="check the set-up and the plugins, and print a client configuration")
+    _add_server_flags(doctor, "command_")
+    doctor.set_defaults(run=_doctor)
+    run = commands.add_parser("run", help="run a Lua file against a process and print the result as JSON")
+    target = run.add_mutually_exclusive_group(required=True)
+    target.add_argument("--pid", type=int, metavar="N", help="the process's id")
+    target.add_argument("--name", help="its name, or part of it")
+    run.add_argument("script", type=Path, metavar="SCRIPT")
+    run.add_argument("--args", type=_json_object, default={}, metavar="JSON", help="an object, for the global args")
+    run.add_argument("--timeout", type=float, metavar="SECONDS", help="180 by default")
+    _add_server_flags(run, "command_")
+    run.set_defaults(run=_run)
     return parser
+
+
+def _json_object(text: str) -> dict[str, object]:
+    if not isinstance(value := from_json_text(text), dict):
+        raise argparse.ArgumentTypeError("""expected a JSON object, such as '{"count": 3}'""")
+    return value
 
 
 def _add_server_flags(parser: argparse.ArgumentParser, prefix: str) -> None:
@@ -84,7 +104,18 @@ def _demo(_: argparse.Namespace) -> int:
     return run_demo()
 
 
+def _doctor(options: argparse.Namespace) -> int:
+    from memscope_mcp.commands.doctor import run_doctor
+
+    return run_doctor(_settings(options))
+
+
+def _run(options: argparse.Namespace) -> int:
+    from memscope_mcp.commands.run import run_script
+
+    return run_script(_settings(options), options.script, options.name, options.pid, options.args, options.timeout)
+
+
 def _paths(_: argparse.Namespace) -> None:
-    folder = DataFolder.from_environment()
-    print(f"MEMSCOPE_HOME={folder.home}\nLOGS_DIR={folder.logs}")
-    print(f"SCRIPTS_DIR={folder.scripts}\nPLUGINS_DIR={folder.plugins}")
+    for name, path in DataFolder.from_environment().named().items():
+        print(f"{name}={path}")

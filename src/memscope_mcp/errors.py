@@ -66,6 +66,17 @@ class Code(StrEnum):
     SECTION_NOT_FOUND = auto()
     TARGET_CHANGED = auto()
 
+    # Scripts
+    CANCELLED = auto()
+    EXECUTION_ERROR = auto()
+    INVALID_ACTION = auto()
+    LUA_ERROR = auto()
+    MISSING_PARAM = auto()
+    PROCESS_MISMATCH = auto()
+    READ_FAILED = auto()
+    SCRIPT_NOT_FOUND = auto()
+    TIMEOUT = auto()
+
     # Anywhere
     INTERNAL_ERROR = auto()
     INVALID_ARGUMENT = auto()
@@ -88,14 +99,22 @@ class MemscopeError(RuntimeError):
         return {"error": self.error.value, "detail": self.detail, **self.extra}
 
 
+class MemoryReadError(MemscopeError):
+    """What a plugin's failed read raises."""
+
+
+class MemoryWriteError(MemscopeError):
+    """What a plugin's failed write raises."""
+
+
 def quoted(value: object, limit: int = 80) -> str:
     """A user's value, short enough to stand in a message."""
     text = f"'{value}'" if isinstance(value, str) else repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def suggestion(name: str, choices: Iterable[str]) -> str:
+def suggestion(name: str, choices: Iterable[str], count: int = 1) -> str:
     """A sentence that offers the nearest of `choices`, with a space before it; empty if none is near."""
     spelled = {choice.casefold(): choice for choice in choices}
-    nearest = get_close_matches(name[:100].casefold(), spelled, n=1)
-    return f" Did you mean '{spelled[nearest[0]]}'?" if nearest else ""
+    nearest = " or ".join(f"'{spelled[near]}'" for near in get_close_matches(name[:100].casefold(), spelled, n=count))
+    return f" Did you mean {nearest}?" if nearest else ""

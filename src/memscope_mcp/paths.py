@@ -29,6 +29,18 @@ class DataFolder:
     def plugins(self) -> Path:
         return self.home / "plugins"
 
+    def named(self) -> dict[str, Path]:
+        folders = {"LOGS_DIR": self.logs, "SCRIPTS_DIR": self.scripts, "PLUGINS_DIR": self.plugins}
+        return {"MEMSCOPE_HOME": self.home, **folders}
+
+
+def __getattr__(name: str) -> Path:
+    """`MEMSCOPE_HOME`, `LOGS_DIR`, `SCRIPTS_DIR` and `PLUGINS_DIR`, which plugins import."""
+    try:
+        return DataFolder.from_environment().named()[name]
+    except KeyError:
+        raise AttributeError(name) from None
+
 
 def make_private_folder(folder: Path) -> None:
     """Create `folder` and its missing parents so that only the user can enter them."""

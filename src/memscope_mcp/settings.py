@@ -46,3 +46,8 @@ class Settings:
     legacy_json: bool = False
     max_reply: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_REPLY", 48_000, least=2_000))
     max_read: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_READ", 64 * MIB, least=4096))
+    max_byte_table: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_BYTE_TABLE", 4 * MIB))
+    max_lua_heap: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_LUA_HEAP", 512 * MIB, least=4 * MIB))
+    max_nesting: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_NESTING", 100, least=8))
+    max_output: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_OUTPUT", 4 * MIB))
+    max_result_values: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_RESULT_VALUES", 1_000_000, least=100))

@@ -1,14 +1,16 @@
 """What a backend provides: `Host` opens processes, a `Target` reads one, and its `Control` changes it."""
 
-from collections.abc import Callable, Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from memscope_mcp.errors import Code, MemscopeError
 
 PAGE_SIZE = 0x1000
 USER_SPACE_END = 0x8000_0000_0000
+ENVIRONMENT_LIMIT = 64 << 10
 
 
 class Span(NamedTuple):
@@ -17,6 +19,14 @@ class Span(NamedTuple):
 
 
 ALL_MEMORY = (Span(0, USER_SPACE_END),)
+
+
+class Untouched(NamedTuple):
+    """Pages that the target has never used, and that reading would make it pay for."""
+
+    start: int
+    end: int
+    known_zero: bool = True  # otherwise another process may have filled them, and to skip them leaves a gap
 
 
 class Protection(IntEnum):
@@ -108,6 +118,9 @@ class Process(NamedTuple):
         None  # Linux: the executable's file name, which a script or a renamed process does not show
     )
 
+    def row(self) -> dict[str, Any]:
+        return {"pid": self.pid, "name": self.name, "parent_pid": self.parent_pid, "threads": self.threads}
+
     @property
     def names(self) -> set[str]:
         """The case-folded names that the process answers to."""
@@ -151,6 +164,10 @@ class Target(Protocol):
     def control(self) -> Control | None:
         """None if the target was opened for reading only."""
 
+    @property
+    def process_handle(self) -> int | None:
+        """The Win32 handle, for plugins."""
+
     def alive(self) -> bool: ...
 
     def read_into(self, address: int, buffer: memoryview) -> int:
@@ -159,10 +176,16 @@ class Target(Protocol):
     def regions(self, within: Sequence[Span] = ALL_MEMORY) -> Iterator[Region]:
         """Regions by rising address, clipped to `within`, whose spans must rise too."""
 
-    def untouched(self, span: Span) -> Iterator[Span]:
-        """Stretches known to hold only zeros because they were never used. Reading would make them real."""
+    def untouched(self, span: Span) -> Iterator[Untouched]: ...
 
-    def modules(self) -> list[Module]: ...
+    def peeker(self, layout: struct.Struct) -> Callable[[int], Any]:
+        """The fastest way for one thread to read one scalar after another. It gives None for any failure."""
+
+    def expect_changes(self) -> None:
+        """Forget whatever is remembered about the pages."""
+
+    def modules(self) -> list[Module]:
+        """In load order, as far as that is known."""
 
     def threads(self) -> list[Thread]: ...
 
@@ -175,7 +198,36 @@ class Target(Protocol):
     def close(self) -> None: ...
 
 
+class SuspendedThread(NamedTuple):
+    tid: int
+    handle: int
+
+
+class ThreadHandles(Protocol):
+    """Threads by Win32 handle, for plugins. Failures raise OSError."""
+
+    def create(self, target: Target, start: int) -> int: ...
+    def wait(self, handle: int, timeout_ms: int) -> bool: ...
+    def close(self, handle: int) -> bool: ...
+    def suspend_all(self, target: Target) -> list[SuspendedThread]: ...
+    def resume(self, threads: Iterable[SuspendedThread]) -> None: ...
+    def resume_all(self) -> None: ...
+    def instruction_pointer(self, handle: int) -> int: ...
+    def set_instruction_pointer(self, handle: int, address: int) -> None: ...
+
+
 class Host(Protocol):
+    """An inquiry about a process needs no attachment, and gives None where the system will not say."""
+
+    @property
+    def platform(self) -> str: ...
+
+    @property
+    def thread_handles(self) -> ThreadHandles | None: ...
+
+    def restriction(self) -> str | None:
+        """Which processes the system keeps from this user, and the remedy."""
+
     def processes(self) -> list[Process]: ...
 
     def process(self, pid: int) -> Process | None: ...
@@ -183,6 +235,15 @@ class Host(Protocol):
     def image_path(self, pid: int) -> str | None: ...
 
     def command_line(self, pid: int) -> str | None: ...
+
+    def current_directory(self, pid: int) -> str | None: ...
+
+    def being_debugged(self, pid: int) -> bool | None: ...
+
+    def environment(self, pid: int) -> str | None:
+        """Up to `ENVIRONMENT_LIMIT` bytes of `NAME=value` entries, each ended by a NUL; if whole, then one more."""
+
+    def threads(self, pid: int) -> list[Thread]: ...
 
     def services(self) -> list[Service]: ...
 

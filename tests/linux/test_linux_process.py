@@ -1,24 +1,31 @@
 import ctypes
+import itertools
 import os
 import signal
 import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from io import FileIO
 from pathlib import Path
 
 import pytest
 
-from memscope_mcp.backends.linux import pagemap, procfs
+from memscope_mcp.backends.linux import pagemap, procfs, untouched
 from memscope_mcp.backends.linux.host import access_denied
 from memscope_mcp.backends.linux.libc import Libc
+from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code
+from memscope_mcp.scanning.cursor import Cursors
+from memscope_mcp.scanning.request import parse_scan
+from memscope_mcp.scanning.scanner import Scanner
 from memscope_mcp.target import Process, Span
-from tests.support.child import DATA_MARKER, LIBRARY, MIB, PAGE, PROGRAMS
-from tests.support.client import span
+from tests.support.child import DATA_MARKER, LIBRARY, MIB, PAGE, PROGRAMS, Child
+from tests.support.client import addresses, span
 from tests.support.errors import error_of
 from tests.support.marks import needs_x64
+from tests.support.plugins import FAREWELL, write_plugin
 from tests.support.raw import RawServer
 
 
@@ -115,6 +122,10 @@ def test_allocating_disturbs_neither_a_sleep_nor_signals(session, child):
     for _ in range(20):
         attachment.free(attachment.allocate(MIB))
     assert child.answer() == "1"
+    child.send("poll", b=200)
+    for _ in range(20):
+        attachment.free(attachment.allocate(MIB))
+    assert child.answer() == "1"
     child.do("count_signals")
     sender = threading.Thread(
         target=lambda: [os.kill(child.pid, signal.SIGRTMIN) or time.sleep(1e-4) for _ in range(999)]
@@ -148,7 +159,61 @@ def test_a_sandboxed_target_is_not_made_to_break_its_rules(session, child):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_ends_the_server_in_order(tmp_path, child, number):
+    write_plugin(tmp_path, "farewell", members=FAREWELL)
     with RawServer(tmp_path) as raw:
         assert raw.call("attach", pid=child.pid)["success"]
+        raw.start("lua", script="while true do end")
+        raw.await_progress()
         raw.process.send_signal(number)
         assert raw.process.wait(30) == 0
+    assert (tmp_path / "farewell").read_text() == "True"
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_unused_shared_memory_is_not_brought_into_being(server, child, unique, named):
+    size, path = 256 * MIB, Path("/dev/shm") / unique
+    try:
+        with path.open("wb") as file:  # filled by another process, so absent from the child's page tables
+            file.seek(size // 2)
+            file.write(b"\xd3\x9a")
+            file.truncate(size)
+        block = child.do("map_shared", b=size, text=str(path) if named else "")
+        child.poke(block + 8, b"\xd3\x9a")
+        reply = server.ok("scan", pattern="D3 9A 00", scope=span(block, size))
+    finally:
+        path.unlink()
+    assert [address - block for address in addresses(reply)] == ([8, size // 2] if named else [8])
+    assert reply["status"]["read_gaps_detected"] is (not named and os.geteuid() != 0)
+    assert procfs.status_number(child.pid, "RssShmem") < 1024
+
+
+def test_a_large_stretch_of_shared_memory_that_cannot_be_opened_is_a_gap(session, child, monkeypatch):
+    monkeypatch.setattr(untouched, "_backing_file", lambda *_: None)
+    block = child.do("map_shared", b=64 * MIB)
+    session.attach(None, child.pid)
+    request = parse_scan({"pattern": "00", "scope": span(block, 64 * MIB)}, Cursors())
+    with closing(Scanner(session)) as scanner:
+        (finding,) = scanner.scan([request.position.pattern], request.options, Token()).findings
+    assert (finding.count, finding.first_gap) == (0, block)
+
+
+def test_shared_code_is_not_written(server, child, tmp_path):
+    (tmp_path / "code").write_bytes(bytes(PAGE))
+    block = child.do("map_file", b=PAGE, text=str(tmp_path / "code"))
+    child.protect(block, "rx")
+    server.fails("WRITE_ERROR", "write", address=block, value=1, type_name="byte")
+
+
+def test_a_pid_that_changes_hands_while_it_is_opened_is_refused(host, child, monkeypatch):
+    real, starts = procfs.stat, itertools.count()
+    monkeypatch.setattr(procfs, "stat", lambda pid: real(pid)._replace(started=next(starts)))
+    assert error_of(host.open, child.pid, writable=True).error is Code.PROCESS_NOT_FOUND
+
+
+def test_no_reconnect_to_another_script_of_the_same_interpreter(session, spawn, unique, tmp_path):
+    first = spawn(unique)
+    session.attach(unique)
+    first.kill()
+    (tmp_path / "alias").symlink_to(first.path)
+    with Child(tmp_path / "alias"):
+        assert not session.reconnect_if_exited()

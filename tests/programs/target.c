@@ -11,12 +11,14 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <signal.h>
+#include <sys/epoll.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #endif
 
 EXPORT unsigned char data_marker[16] = {0xD1, 0x7A, 0x93, 0xE5, 0xB6, 0x2C, 0x9F, 0xA8, 0x5B, 0xF3, 0x61, 0xDE};
 EXPORT unsigned char zeroed_globals[1 << 16];
+EXPORT void *current_player;
 
 EXPORT int add_numbers(int a, int b) { return a + b; }
 
@@ -83,6 +85,11 @@ static u64 system_command(const char *command, void *a, u64 b, const char *text)
     if (!strcmp(command, "signals_received")) return signals_received + 1;
     if (!strcmp(command, "count_signals")) return signal(SIGRTMIN, count_signal) != SIG_ERR;
     if (!strcmp(command, "map_file")) return (u64)mmap(NULL, b, PROT_READ, MAP_PRIVATE, open(text, O_RDONLY), 0);
+    if (!strcmp(command, "poll")) return epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, b) == 0;
+    if (!strcmp(command, "map_shared")) {
+        int file = *text ? open(text, O_RDWR) : -1;
+        return (u64)mmap(NULL, b, PROT_READ | PROT_WRITE, MAP_SHARED | (*text ? 0 : MAP_ANONYMOUS), file, 0);
+    }
     if (!strcmp(command, "end_main_thread")) {
         puts("1");
         fflush(stdout);

@@ -89,6 +89,9 @@ class Child:
         self.do("repeat", address, size, f"{len(data):x}")
         return address
 
+    def own_symbol(self, name):
+        return self.symbol(self.path if WINDOWS else "", name)
+
     def symbol(self, library, name):
         """Loads the library, and asks the system's own loader for the address."""
         return self.do("symbol", self.do("load", text=str(library)), text=name)

@@ -81,6 +81,12 @@ class Server:
     def read(self, address, type_name, **arguments):
         return self.ok("read", address=address, type_name=type_name, **arguments)["value"]
 
+    def lua(self, script, **arguments):
+        """What the script returns. No function may have failed in it."""
+        reply = self.ok("lua", script=script, **arguments)
+        assert "warnings" not in reply, reply
+        return reply["results"].get("return")
+
     def hits(self, pattern, start, size, **arguments):
         """The offsets from `start` of every hit, over all pages of a complete scan."""
         reply = self.ok("scan", pattern=pattern, scope=span(start, size), **arguments)

@@ -1,6 +1,6 @@
 """A target made of byte strings, for layouts and faults that a real process cannot be made to show at will."""
 
-from memscope_mcp.target import ALL_MEMORY, Identity, MemoryType, Process, Protection, Region, Span, State
+from memscope_mcp.target import ALL_MEMORY, Identity, MemoryType, Process, Protection, Region, State, Untouched
 
 
 def region(start, end, protection=Protection.PAGE_READWRITE, kind=MemoryType.PRIVATE):
@@ -44,11 +44,14 @@ class FakeTarget:
         return (row for row in clipped if row.start < row.end)
 
     def untouched(self, span):
-        clipped = (Span(max(start, span.start), min(end, span.end)) for start, end in self._zeros)
+        clipped = (Untouched(max(start, span.start), min(end, span.end)) for start, end in self._zeros)
         return (zeros for zeros in clipped if zeros.start < zeros.end)
 
     def modules(self):
         return self._modules
+
+    def expect_changes(self):
+        pass
 
     def close(self):
         pass

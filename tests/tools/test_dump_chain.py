@@ -59,6 +59,7 @@ def test_dump_levels_filters_and_pages(server, child):
     reply = server.ok("dump", address=block, size=20, annotation_level="minimal")
     assert [list(row) for row in reply["entries"]] == [["offset", "raw", "type"]] * 2
     assert reply["_pagination"]["next_start_offset"] == 16
+    assert server.ok("dump", address=block, start_offset=4084)["_pagination"]["has_more"] is False
     last = server.ok("dump", address=block, start_offset=4088, size=999)
     assert (last["size"], last["_pagination"]["has_more"], last["_pagination"]["next_start_offset"]) == (8, False, None)
 
@@ -135,3 +136,16 @@ def test_broken_chains(server, child):
     assert server.fails("ACCESS_VIOLATION", "chain", base=16, offsets=[-32])["error_at_step"] == 0
     for offset in ("ten", 1.5, True, None, 1 << 70):
         assert "offsets[1]" in server.fails("INVALID_ADDRESS", "chain", base=block, offsets=[0, offset])["detail"]
+
+
+def test_decimal_offsets_are_noted_and_never_mixed_with_bare_hex(server, child):
+    block = child.map()
+    assert "decimal" in server.ok("chain", base=block, offsets=["10"])["note"]
+    assert "decimal" in server.fails("INVALID_POINTER", "chain", base=block, offsets=["10", 0])["note"]
+    assert "note" not in server.ok("chain", base=block, offsets=[10])
+    server.fails("INVALID_ADDRESS", "chain", base=block, offsets=["10", "1C"])
+
+
+def test_what_only_looks_like_a_pointer_is_no_float(server, child):
+    entries = server.ok("dump", address=child.place(words(10_000_000, 5 << 32)), size=16)["entries"]
+    assert [(row["type"], row["annotation"]) for row in entries] == [("INT", "10000000"), ("UNKNOWN", "0x500000000")]

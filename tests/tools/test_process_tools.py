@@ -124,6 +124,7 @@ def test_after_an_exit_nothing_reaches_a_similar_process(shared_server, spawn, u
     for _ in range(2):
         shared_server.fails("TARGET_CHANGED", "scan", pattern="00")
         shared_server.fails("TARGET_EXITED", "read", address=marker, type_name="byte")
+        assert shared_server.ok("modules", filter=unique)["modules"][0]["name"] == first.name
     assert strangers[1].peek(marker, 1) == b"\xd1"
 
 

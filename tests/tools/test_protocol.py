@@ -5,7 +5,7 @@ import pytest
 from tests.support.client import Server
 from tests.support.raw import RawServer
 
-TOOLS = ["processes", "attach", "modules", "read", "write", "dump", "chain", "scan", "scan_many"]
+TOOLS = ["processes", "attach", "modules", "read", "write", "dump", "chain", "scan", "scan_many", "lua", "scripts"]
 NOISY_SERVER = """
 import os, subprocess, sys
 from memscope_mcp import cli
@@ -40,8 +40,8 @@ def test_the_listing(detached):
     tools = detached.tools()
     assert [tool.name for tool in tools] == TOOLS
     assert [tool.name for tool in tools if tool.output_schema] == ["scan", "scan_many"]
-    assert [tool.name for tool in tools if tool.annotations.destructive_hint] == ["write"]
-    assert [tool.name for tool in tools if not tool.annotations.read_only_hint] == ["attach", "write"]
+    assert [tool.name for tool in tools if tool.annotations.destructive_hint] == ["write", "lua", "scripts"]
+    assert [tool.name for tool in tools if not tool.annotations.read_only_hint] == ["attach", "write", "lua", "scripts"]
     for tool in tools:
         assert_flat(tool.input_schema)
         assert_flat(tool.output_schema or tool.input_schema)

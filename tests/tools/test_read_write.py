@@ -155,7 +155,10 @@ def test_refused_values_write_nothing(server, child, verify):
         ("VALUE_OUT_OF_RANGE", "int32", "NaN", {}),
         ("VALUE_OUT_OF_RANGE", "float", 1e39, {}),
         ("VALUE_OUT_OF_RANGE", "double", "1e400", {}),
+        ("VALUE_OUT_OF_RANGE", "float", "1e-50", {}),
         ("VALUE_OUT_OF_RANGE", "ptr", -1, {}),
+        ("WRITE_ERROR", "ptr", "zz", {}),
+        ("WRITE_ERROR", "uint64", "00401000", {}),
         ("VALUE_OUT_OF_RANGE", "bytes", [1, 256], {"type": "bytes", "value": 256, "index": 1}),
         *(
             ("INVALID_BYTES_FORMAT", "bytes", value, {"type": "bytes"})
@@ -202,7 +205,7 @@ def test_a_write_into_a_barrier_changes_nothing(server, child, barrier):
 
 @needs_x64
 def test_code_is_written_only_without_verify(server, child):
-    function = child.symbol(child.path if child.name.endswith(".exe") else "", "add_numbers")
+    function = child.own_symbol("add_numbers")
     arguments = {"address": f"{child.name}!add_numbers", "value": "6A 2A 58 C3", "type_name": "bytes"}  # returns 42
     server.fails("MEMORY_NOT_WRITABLE", "write", **arguments, verify=True)
     assert child.do("call", function, 3) == 6

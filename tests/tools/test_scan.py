@@ -1,10 +1,12 @@
+import base64
 import json
 import os
+import zlib
 
 import pytest
 
 from memscope_mcp.scanning.scanner import CHUNK_SIZE
-from tests.support.child import DATA_MARKER, MIB, PAGE, WINDOWS
+from tests.support.child import DATA_MARKER, MIB, PAGE
 from tests.support.client import addresses, span, upper_hex
 
 EXHAUSTED = {"termination": "scope_exhausted", "read_gaps_detected": False}
@@ -101,7 +103,7 @@ def test_filters(server, child):
 
 
 def test_zeroed_globals_belong_to_their_module(server, child):
-    address = child.symbol(child.path if WINDOWS else "", "zeroed_globals") + 60_000
+    address = child.own_symbol("zeroed_globals") + 60_000
     child.poke(address, secret := os.urandom(12))
     scope = {"kind": "modules", "names": [child.name], "filters": {"sections": [".bss"]}}
     assert addresses(server.ok("scan", pattern=secret.hex())) == [address]
@@ -277,3 +279,16 @@ def test_a_pattern_that_hits_everywhere_reads_only_its_first_chunk(server, child
     reply = server.ok("scan", pattern=pattern, scope=span(block, 256 * MIB), diagnostics=True)
     assert addresses(reply) == list(range(block, block + 50))
     assert reply["diagnostics"]["physical_read_calls"] == 1
+
+
+def test_a_cursor_with_a_mended_checksum_still_lacks_its_signature(server):
+    cursor = server.ok("scan", pattern="00", limit=1)["next_cursor"]
+    body = base64.urlsafe_b64decode(cursor + "==")[:-4]
+    forged = body[:24] + zlib.compress(zlib.decompress(body[24:]).replace(b"5000", b"9000"))
+    text = base64.urlsafe_b64encode(forged + zlib.crc32(forged).to_bytes(4)).decode().rstrip("=")
+    server.fails("INVALID_CURSOR", "scan", cursor=text)
+
+
+def test_a_section_of_every_module(server, child):
+    scope = {"kind": "all_modules", "filters": {"sections": [".data"]}}
+    assert addresses(server.ok("scan", pattern=DATA_MARKER.hex(), scope=scope)) == [child.do("own_marker")]

@@ -76,6 +76,8 @@ NAMES = Names()
         ("1000.dll", 0x1D0000000),
         ("D:\\elsewhere\\game.exe+1", GAME + 1),
         ("0x10+C:\\App\\game.exe", GAME + 0x10),
+        ("d3d11.dll-C:\\App\\game.exe", 0x170000000 - GAME),
+        ("/usr/lib/c++/my-dir/game.exe", GAME),
         ("C:\\b\\twin.dll", 2),
         ('"Game.exe"+1000', GAME + 0x1000),
         ('["Game.exe"+10]+20', (GAME + 0x10) * 3 + 0x20),
@@ -123,6 +125,7 @@ def test_refusals(text):
     ("text", "code", "mention"),
     [
         ("gmae.exe+0x10", Code.MODULE_NOT_FOUND, "Game.exe"),
+        ("none.dll+0x10+C:\\App\\game.exe", Code.MODULE_NOT_FOUND, "none.dll"),
         ("twin.dll+1", Code.AMBIGUOUS_MODULE, "C:\\b\\twin.dll"),
         ("both+1", Code.AMBIGUOUS_MODULE, "both.dll"),
     ],

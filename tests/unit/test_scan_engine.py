@@ -98,6 +98,21 @@ def test_untouched_memory_is_read_only_while_zeros_can_be_a_hit(pool):
     assert scan.counters["bytes"] < 3 * PAGE
 
 
+def test_a_pattern_returns_to_hyperscan_once_it_is_rare_again(pool):
+    target = FakeTarget(BASE, b"\xab\xcd" * PAGE + bytes(200 * PAGE))
+    scan = run(pool, target, [Span(0, 1 << 47)], Query([Pattern.exact(b"\xab\xcd")], 100_000, False))
+    assert scan.tally.findings[0].count == PAGE
+    assert 0 < scan.strategy_counts["anchor"] < scan.strategy_counts["regex"]
+
+
+def test_a_target_that_has_lost_its_regions_by_exiting_is_not_exhausted(pool):
+    target = FakeTarget(BASE, bytes(PAGE))
+    target.alive = lambda: False
+    assert (
+        run(pool, target, [Span(0, 1 << 47)], Query([Pattern.exact(b"\x01")], 1, True)).termination == "target_changed"
+    )
+
+
 def test_memory_that_cannot_be_described_is_a_gap(pool):
     unknown = region(BASE + PAGE, 1 << 47)._replace(state=State.UNKNOWN)
     target = FakeTarget(BASE, b"\x01" * PAGE, [region(BASE, BASE + PAGE), unknown])

@@ -1,6 +1,8 @@
 """The Windows backend over a fake of Win32, for what Microsoft documents and Wine does not do."""
 
 import ctypes
+import itertools
+from contextlib import nullcontext
 
 import pytest
 
@@ -9,8 +11,12 @@ from memscope_mcp.backends.windows.handle import ProcessHandle
 from memscope_mcp.backends.windows.host import WindowsHost
 from memscope_mcp.backends.windows.target import WindowsTarget
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.guard import Guard
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.session.processes import ProcessDirectory
+from memscope_mcp.settings import Settings
 from memscope_mcp.target import PAGE_GUARD, Identity, Process, Protection, State, read_prefix
 from tests.support.child import PAGE
 from tests.support.errors import error_of
@@ -109,6 +115,23 @@ def test_a_guard_page_is_never_touched():
     win32 = FakeWin32([RW, RW | PAGE_GUARD, RW])
     assert read_prefix(target_over(win32), BASE, 3 * PAGE) == b"\x5a" * PAGE
     assert win32.pages[1] & PAGE_GUARD
+
+
+@pytest.mark.parametrize("later", ["in time", "in another call"])
+def test_a_page_that_has_become_a_guard_is_left_alone_later(later, monkeypatch):
+    clock = itertools.count(step=0.002)  # so that a query seems slow, and is trusted long
+    monkeypatch.setattr("memscope_mcp.backends.windows.target.perf_counter", lambda: next(clock))
+    win32 = FakeWin32([RW])
+    lease = Lease(
+        Attachment(target_over(win32), "a", chosen_by_name=False), ModuleSnapshot.of(1, []), Settings().max_read
+    )
+    assert lease.read(BASE, 1) == b"\x5a"
+    win32.pages[0] |= PAGE_GUARD
+    if later == "in time":
+        clock = itertools.count(1, 0.002)
+    with lease if later == "in another call" else nullcontext():
+        assert error_of(lease.read, BASE, 1).error is Code.READ_ERROR
+    assert win32.pages[0] & PAGE_GUARD
 
 
 @pytest.mark.parametrize("bad_page", range(9))

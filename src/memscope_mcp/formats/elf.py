@@ -9,7 +9,7 @@ _HEADER = "<4sBB10xHH12xQQ6xHHHHH"
 _HEADER_SIZE, _SEGMENT_SIZE = 64, 56
 _PT_LOAD, _PT_DYNAMIC, _PT_NOTE = 1, 2, 4
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_STRSZ, _DT_JMPREL = 2, 4, 5, 6, 7, 8, 10, 23
-_DT_GNU_HASH, _DT_VERSYM = 0x6FFFFEF5, 0x6FFFFFF0
+_DT_DEBUG, _DT_GNU_HASH, _DT_VERSYM = 21, 0x6FFFFEF5, 0x6FFFFFF0
 _STT_TLS, _STT_GNU_IFUNC = 6, 10
 _SHN_UNDEF, _SHN_ABS = 0, 0xFFF1
 _SHT_NOBITS, _SHF_ALLOC, _SHF_TLS = 8, 0x2, 0x400
@@ -99,6 +99,10 @@ class ElfImage:
             else:
                 exports.append(Export(text_in(names, name), offset, size))
         return exports
+
+    def debug_record(self) -> int:
+        """Where the loader keeps its `r_debug`, which it notes in the executable; 0 if it has not."""
+        return self._dynamic_tags().get(_DT_DEBUG, 0)
 
     def _dynamic_tags(self) -> dict[int, int]:
         tags: dict[int, int] = {}

@@ -1,1 +1,1 @@
-"""Lua scripts."""
+"""The Lua runtime, the declaration of its functions, and saved scripts."""

@@ -2,23 +2,45 @@
 
 import codecs
 import re
+import unicodedata
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+
 _NOT_IN_A_FILE_NAME = re.compile(r'[\\/:*?"<>|\x00-\x1f]')
 
 
-def decode_script(data: bytes) -> str:
+def read_script(path: Path) -> str:
     """The text of a script, however an editor saved it, with plain line feeds."""
+    try:
+        text = _decode(path.read_bytes())
+    except OSError as error:
+        raise MemscopeError(Code.READ_FAILED, f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        detail = f"{path} is not text in UTF-8, UTF-16 with a byte-order mark, or Windows-1252."
+        raise MemscopeError(Code.READ_FAILED, detail) from None
+    return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
+
+
+def _decode(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = data.decode("utf-16")
     else:
         try:
-            text = data.decode("utf-8-sig")
+            text = data.decode("utf-8")
         except UnicodeDecodeError:
-            text = data.decode("cp1252")
-    return re.sub(r"\r+\n|\r", "\n", text)
+            text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252")
+    if "\0" in text[:4]:
+        raise UnicodeError("a wider encoding")
+    return text
+
+
+def check_plain_name(argument: str, name: str) -> str:
+    if re.search(r"[\\/\0]|\A[a-zA-Z]:|\A\.\.?\Z", name):
+        raise MemscopeError(Code.INVALID_ARGUMENT, f"{argument} is a plain name, not a path such as {quoted(name)}.")
+    return name
 
 
 def description_of(source: str) -> str:
@@ -35,8 +57,27 @@ class SavedScripts:
         name = _NOT_IN_A_FILE_NAME.sub("_", namespace)
         if not name.strip(". "):
             name = "_" * len(name)
-        spellings = [entry.name for entry in _entries(self.root) if entry.name.casefold() == name.casefold()]
+        spellings = [entry.name for entry in _entries(self.root) if _folded(entry.name) == _folded(name)]
         return self.root / (spellings[0] if spellings and name not in spellings else name)
+
+    def folders(self) -> list[Path]:
+        return [entry for entry in _entries(self.root) if entry.is_dir()]
+
+    def find(self, namespace: str, name: str) -> Path:
+        """Only ever a file that the folder lists."""
+        folder = self.folder(namespace)
+        scripts = self.scripts_in(folder)
+        found = [path for path in scripts if path.stem == name]
+        found = found or [path for path in scripts if _folded(name) in (_folded(path.stem), _folded(path.name))]
+        if len(found) == 1:
+            return found[0]
+        names = [path.stem for path in scripts]
+        if found:
+            detail = f"{quoted(name)} fits several files: {', '.join(path.name for path in found)}."
+        else:
+            detail = f"There is no script {quoted(name)} in {folder}.{suggestion(name, names)}"
+        hint = f"Its scripts are {', '.join(names[:30])}." if names else "Save one there as NAME.lua."
+        raise MemscopeError(Code.SCRIPT_NOT_FOUND, detail, hint=hint)
 
     def rows(self, folder: Path) -> list[dict[str, Any]]:
         return [
@@ -50,6 +91,10 @@ class SavedScripts:
         return sorted(scripts, key=lambda path: path.stem)
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def _entries(folder: Path) -> list[Path]:
     try:
         return sorted(folder.iterdir(), key=lambda entry: entry.name)
@@ -58,6 +103,6 @@ def _entries(folder: Path) -> list[Path]:
 
 
 def _description(path: Path) -> str:
-    with suppress(OSError, UnicodeError):
-        return description_of(decode_script(path.read_bytes()))
+    with suppress(MemscopeError):
+        return description_of(read_script(path))
     return ""

@@ -1,5 +1,6 @@
 """Follows a chain of pointers, keeping a row for each step."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from memscope_mcp.session.lease import Lease
 from memscope_mcp.values.types import POINTER, UINT64, Bytes, Text, ValueType, find_type
 
 
-def parse_offsets(offsets: Sequence[Any]) -> list[int]:
+def parse_offsets(offsets: Sequence[Any]) -> tuple[list[int], str | None]:
+    """The offsets, and a note if one was decimal text that may have been meant as hex."""
     parsed = []
     for index, offset in enumerate(offsets):
         if isinstance(offset, float) and offset.is_integer():
@@ -22,7 +24,12 @@ def parse_offsets(offsets: Sequence[Any]) -> list[int]:
                 f"offsets[{index}] is {quoted(offset)}; an offset is a 64-bit integer such as 16, '0x10' or '-0x10'.",
             )
         parsed.append(number)
-    return parsed
+    texts = [(text.strip(), number) for text, number in zip(offsets, parsed, strict=True) if isinstance(text, str)]
+    decimal = [text for text, number in texts if abs(number) >= 10 and text.lstrip("+-0") == str(abs(number))]
+    if decimal and (bare_hex := [text for text, _ in texts if re.fullmatch(r"[+-]?\d*[a-fA-F][\da-fA-F]*", text)]):
+        detail = f"The offset '{bare_hex[0]}' is hex, but '{decimal[0]}' would be read as decimal. Put 0x before each."
+        raise MemscopeError(Code.INVALID_ADDRESS, detail)
+    return parsed, f"The offset {decimal[0]} was read as decimal; hex needs 0x." if decimal else None
 
 
 def follow_chain(lease: Lease, base: int, offsets: Sequence[int], read_final: str) -> dict[str, Any]:

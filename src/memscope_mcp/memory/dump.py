@@ -14,7 +14,6 @@ from memscope_mcp.target import read_prefix
 
 WINDOW = 4096
 LEVELS = ("minimal", "normal", "full")
-_SMALLEST_NORMAL_FLOAT = 0x800000
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Dump:
         stopped_early = shown < len(self._kept) or shown == self._options.max_entries
         scanned = kept[-1] + 1 if stopped_early else len(self._slots)
         end = self._options.start_offset + 8 * scanned
-        has_more = end < WINDOW
+        has_more = end + 8 <= WINDOW
         return {
             "address": hex_address(self._address),
             "dump_start": hex_address(self._start),
@@ -122,13 +121,15 @@ def _guess_pointer(lease: Lease, value: int) -> _Guess:
 def _guess_number(value: int) -> _Guess:
     if value == 0:
         return _Guess("NULL", "NULL", 1.0)
-    if value < _SMALLEST_NORMAL_FLOAT:
-        return _Guess("INT", str(value), 0.7)
     raw = value.to_bytes(8, "little")
     (low_float,) = struct.unpack_from("<f", raw)
-    if math.isfinite(low_float) and abs(low_float) < 1e10:
+    # A value that only looks like a pointer is no float either, if all that would show is 0.0000.
+    no_float = in_pointer_range(value) and abs(low_float) < 1e-4
+    if value < 0x10000 or (no_float and value < 1 << 32):
+        return _Guess("INT", str(value), 0.7)
+    if not no_float and math.isfinite(low_float) and abs(low_float) < 1e10:
         return _Guess("FLOAT", f"{low_float:.4f}", 0.6)
     text = raw.partition(b"\0")[0]
-    if sum(byte == 0 or 32 <= byte < 127 for byte in raw) >= 7 and text.isascii():
+    if not no_float and sum(byte == 0 or 32 <= byte < 127 for byte in raw) >= 7 and text.isascii():
         return _Guess("INLINE_STRING", f'"{text.decode()}"', 0.7)
     return _Guess("UNKNOWN", hex_address(value), 0.0)

@@ -106,9 +106,15 @@ def _joined_bytes(word: str, position: int, *, single_wildcards: bool) -> list[s
     return pairs
 
 
-def _invalid(detail: str, **extra: int) -> MemscopeError:
-    return MemscopeError(Code.INVALID_PATTERN, detail, **extra)
+def _invalid(detail: str) -> MemscopeError:
+    return MemscopeError(Code.INVALID_PATTERN, detail)
 
 
 def _malformed(index: int, cause: str) -> MemscopeError:
-    return _invalid(f"Cannot read the pattern at character {index + 1}: {cause}.", position=index + 1)
+    return MemscopeError(
+        Code.INVALID_PATTERN,
+        f"Cannot read the pattern at character {index + 1}: {cause}.",
+        position=index + 1,
+        hint="A pattern is hex bytes in memory order: the int32 731 is 'DB 02 00 00' and the text Hi '48 69'. "
+        "Lua's scanString takes text.",
+    )

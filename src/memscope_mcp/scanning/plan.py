@@ -5,11 +5,14 @@ from itertools import chain
 from typing import NamedTuple
 
 from memscope_mcp.settings import MIB
-from memscope_mcp.target import Region, Span, State, Target
+from memscope_mcp.target import Region, Span, State, Target, Untouched
 
 
 class Chunk(NamedTuple):
-    """Hits that start in [start, stop) belong to it. It reads on to `end`, so that the last of them fits."""
+    """Hits that start in [start, stop) belong to it. It reads on to `end`, so that the last of them fits.
+
+    An empty chunk marks memory that must not be read, and so a gap.
+    """
 
     start: int
     stop: int
@@ -34,14 +37,16 @@ class Plan:
             self.span_count += 1
             position = span.start
             untouched = self._target.untouched(span) if span.end - span.start > min(size, MIB) else ()
-            for zeros in chain(untouched, [Span(span.end, span.end)]):
+            for zeros in chain(untouched, [Untouched(span.end, span.end)]):
                 resume = max(zeros.start, zeros.end - overlap)  # a hit from here on may reach past the zeros
                 while position < resume:
-                    if position >= zeros.start and not wants_zeros():
-                        stop = resume
-                    else:
+                    if position < zeros.start or (zeros.known_zero and wants_zeros()):
                         stop = min(position + size, zeros.start if position < zeros.start else resume)
                         yield Chunk(position, stop, min(stop + overlap, span.end))
+                    else:
+                        stop = resume
+                        if not zeros.known_zero:
+                            yield Chunk(position, position, position)
                     self.bytes_planned += stop - position
                     position = stop
 

@@ -66,7 +66,7 @@ class ChunkReader:
         count = self._target.read_into(start, buffer)
         self.read_calls += 1
         self.bytes_read += count
-        return Piece(start, buffer[:count], count < end - start)
+        return Piece(start, buffer[:count], count < end - start or start == end)
 
 
 def _next_page(address: int) -> int:

@@ -18,6 +18,7 @@ from memscope_mcp.scanning.reader import BufferPool
 from memscope_mcp.scanning.request import Options
 from memscope_mcp.scanning.scope import resolve_scope
 from memscope_mcp.session.debug_session import DebugSession
+from memscope_mcp.session.lease import Lease
 from memscope_mcp.settings import MIB
 from memscope_mcp.target import Span
 
@@ -26,6 +27,8 @@ _MAX_THREADS = 4  # more would wait for the memory bus and the GIL
 _SCAN_CODES = {
     Code.NOT_ATTACHED: Code.PROCESS_NOT_ATTACHED,
     Code.TARGET_EXITED: Code.TARGET_CHANGED,
+    Code.MODULE_NOT_FOUND: Code.MODULE_NOT_FOUND,
+    Code.AMBIGUOUS_MODULE: Code.AMBIGUOUS_MODULE,
     Code.READ_ERROR: Code.INTERNAL_SCAN_ERROR,
 }
 
@@ -47,13 +50,17 @@ class Scanner:
         alignment: int = 1,
         resume_at: int = 0,
         generation: int = 0,
+        lease: Lease | None = None,
     ) -> Outcome:
-        """Look for `wanted` hits of each pattern (by default `max_matches`). A cursor gives the last two arguments."""
-        _import_matchers()  # before the clock starts
+        """Look for `wanted` hits of each pattern, by default `max_matches`.
+
+        A cursor gives `resume_at` and `generation`. `lease` is the one that was current when the scan was asked for.
+        """
+        import_matchers()  # before the clock starts
         started = time.monotonic()
         query = Query(patterns, wanted or options.max_matches, options.mode != "count", alignment)
         try:
-            with self._session.lease() as lease:
+            with lease or self._session.lease() as lease:
                 if generation not in (0, lease.generation):
                     raise stale("before the last attach or refresh")
                 lease.check_alive()
@@ -63,7 +70,7 @@ class Scanner:
                 run = Pass(lease.target, Plan(lease.target, within, scope.scope.selects), query, self._workers, token)
                 run.run()
         except MemscopeError as error:
-            raise error.recoded(_SCAN_CODES.get(error.error, error.error)) from None
+            raise scan_error(error, error.error) from None
         outcome = Outcome(options, scope, lease.modules, run, time.monotonic() - started)
         if not run.tally.bytes_examined and run.termination in (Stop.TARGET_CHANGED, READER_ERROR):
             code = Code.INTERNAL_SCAN_ERROR if run.termination == READER_ERROR else Code.TARGET_CHANGED
@@ -72,11 +79,16 @@ class Scanner:
 
     def warm_up(self) -> None:
         """Load NumPy and Hyperscan in the background, so that neither start-up nor the first scan waits for them."""
-        self._workers.pool.submit(_import_matchers)
+        self._workers.pool.submit(import_matchers)
 
     def close(self) -> None:
         self._workers.pool.shutdown()
 
 
-def _import_matchers() -> None:
+def scan_error(error: MemscopeError, otherwise: Code, **extra: str) -> MemscopeError:
+    """A failure under the code that scans have for it."""
+    return error.recoded(_SCAN_CODES.get(error.error, otherwise), **extra)
+
+
+def import_matchers() -> None:
     importlib.import_module("memscope_mcp.scanning.matcher")

@@ -100,6 +100,8 @@ def resolve_scope(scope: Scope, lease: Lease, path: str) -> ResolvedScope:
     modules = _named_modules(scope, lease, path) if scope.kind == "modules" else lease.modules.ordered_by_base
     if not scope.sections:
         return ResolvedScope(scope, _merged(Span(module.base, module.end_exclusive) for module in modules), [], [])
+    if scope.kind == "all_modules":  # nobody means the kernel's stub, which has almost no sections
+        modules = [module for module in modules if module.path != "[vdso]"]
     sections = [found for module in modules for found in _sections(module, scope, lease, f"{path}.filters.sections")]
     spelled = list(dict.fromkeys(name for name, _ in sections))
     return ResolvedScope(scope, _merged(span for _, span in sections), spelled, [])

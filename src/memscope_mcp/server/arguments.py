@@ -34,6 +34,13 @@ def _integer(value: Any) -> int | None:
     return int(value) if whole or isinstance(value, int) else None
 
 
+def _number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
 def _boolean(value: Any) -> bool | None:
     if isinstance(value, str):
         return _BOOLEANS.get(value.strip().lower())
@@ -50,6 +57,7 @@ def _only(kind: type, value: Any) -> Any:
 
 STRING = Kind("string", "a string", lambda value: _only(str, value))
 INTEGER = Kind("integer", "an integer", _integer)
+NUMBER = Kind("number", "a number", _number)
 BOOLEAN = Kind("boolean", "true or false", _boolean)
 ADDRESS = Kind("string", "an address expression or an integer", _address)
 ARRAY = Kind("array", "an array", lambda value: _only(list, from_json_text(value)))

@@ -41,6 +41,14 @@ class CallLog:
         self._log.append(record)
 
 
+def withheld(reply: Reply) -> Reply:
+    """A script's reply without anything that could hold an environment variable's value."""
+    reason = "Withheld, since a script has read an environment."
+    if reply.get("success", True):
+        return {"success": True, "withheld": reason}
+    return {"success": False, "error": reply["error"], "detail": reason}
+
+
 def summarise(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str) and len(value) > _MAX_STRING:
         return {"type": "str", **_digest(value), "preview": _preview(value, _MAX_STRING)}
@@ -62,6 +70,9 @@ def summarise(value: Any, depth: int = 0) -> Any:
 
 def _summarise_argument(tool: str, name: str, value: Any) -> Any:
     match tool, name, value:
+        case "lua", "script", str():
+            lines = len(value.splitlines())
+            return {"type": "lua_source", **_digest(value), "lines": lines, "preview": _preview(value, _PREVIEW)}
         case "scan", "pattern", str():
             return {"type": "scan_pattern", **_digest(value), "preview": _preview(value, _PREVIEW)}
         case "scan", "cursor", str():

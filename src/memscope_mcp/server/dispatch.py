@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any
 
 from mcp import types
@@ -13,8 +14,8 @@ from memscope_mcp.app import App
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.server.arguments import BadArgumentsError, read_arguments
-from memscope_mcp.server.call_log import CallLog
-from memscope_mcp.server.reply import Encoder, Reply
+from memscope_mcp.server.call_log import CallLog, withheld
+from memscope_mcp.server.reply import Encoder, Paged, Reply
 from memscope_mcp.server.tools import TOOLS
 from memscope_mcp.server.tools.tool import Call, Tool
 
@@ -26,13 +27,22 @@ _PROGRESS_POLL_SECONDS = 0.1
 ProgressSender = Callable[[float, float | None, str], Awaitable[None]]
 
 
+@dataclass
+class _Request:
+    tool: Tool
+    arguments: dict[str, Any]
+    logged: dict[str, Any]
+    note: str | None = None
+    received: float = field(default_factory=time.perf_counter)
+    recorded: bool = False
+
+
 class Dispatcher:
     def __init__(self, app: App) -> None:
         self._app = app
         self._tools = {tool.name: tool for tool in TOOLS}
         self._encoder = Encoder(app.settings)
         self._log = CallLog(app.log)
-        self._session_thread = ThreadPoolExecutor(1, "session")
         self._scan_threads = ThreadPoolExecutor(_CONCURRENT_SCANS, "scan")
         self._running: set[Token] = set()
 
@@ -43,62 +53,91 @@ class Dispatcher:
             choices = f"{suggestion(name, self._tools)} The tools are {', '.join(self._tools)}."
             return _plain_error(f"There is no tool {quoted(name)}.{choices}")
         try:
-            if tool.strict:
-                arguments = {"request": tool.strict.parse(self._app, given)}
-            else:
-                arguments = given = read_arguments(tool.arguments, given)
-            return await self._run_in_background(tool, arguments, given, send_progress)
+            request = _read_request(self._app, tool, given)
         except BadArgumentsError as error:
             return _plain_error(f"{name}: {error}")
         except MemscopeError as error:
             return _result(tool, *self._encoder.encode({"success": False, **error.fields()}))
-
-    def close(self) -> None:
-        """Stop what is running, then detach on the thread that attached."""
-        for token in self._running:
-            token.cancel()
-        self._scan_threads.shutdown(cancel_futures=True)
-        self._session_thread.submit(self._app.close).result()
-        self._session_thread.shutdown()
-
-    async def _run_in_background(
-        self, tool: Tool, arguments: dict[str, Any], logged: dict[str, Any], send_progress: ProgressSender | None
-    ) -> types.CallToolResult:
         token = Token(wants_progress=send_progress is not None)
-        threads = self._scan_threads if tool.strict else self._session_thread
-        future = asyncio.wrap_future(threads.submit(self._run, tool, arguments, logged, token))
         self._running.add(token)
         try:
-            sent = -1.0
-            while not future.done():
-                await asyncio.wait([future], timeout=_PROGRESS_POLL_SECONDS if send_progress else None)
-                if send_progress and (progress := token.progress) and progress.done > sent:
-                    sent = progress.done
-                    await send_progress(*progress)
-            return future.result()
+            return await _reporting_progress(self._start(request, token), token, send_progress)
+        except BadArgumentsError as error:
+            return _plain_error(f"{name}: {error}")
+        except MemscopeError as error:  # the answer for a script that is stuck
+            return self._conclude(request, {"success": False, **error.fields()})
         finally:
-            # On cancellation, this keeps a queued call from starting and stops a running one.
-            future.cancel()
             token.cancel()
             self._running.discard(token)
 
-    def _run(self, tool: Tool, arguments: dict[str, Any], logged: dict[str, Any], token: Token) -> types.CallToolResult:
-        started = time.perf_counter()
+    def close(self) -> None:
+        for token in self._running:
+            token.cancel()
+        self._scan_threads.shutdown(cancel_futures=True)
+        self._app.close()
+
+    def _start(self, request: _Request, token: Token) -> Awaitable[types.CallToolResult]:
+        """Takes the call's place in line at once. Cancelling the result keeps a waiting call from starting."""
+        if not request.tool.strict:
+            return asyncio.wrap_future(self._app.thread.submit(lambda: self._run(request, Call(self._app, token))))
+        # A scan runs beside later calls, but on the target that the earlier ones left.
+        turn = self._app.thread.submit(lambda: self._app.session.current)
+
+        async def scan() -> types.CallToolResult:
+            call = Call(self._app, token, await asyncio.wrap_future(turn))
+            return await asyncio.wrap_future(self._scan_threads.submit(self._run, request, call))
+
+        return scan()
+
+    def _run(self, request: _Request, call: Call) -> types.CallToolResult:
+        tool = request.tool
         try:
-            reply, text = self._encoder.encode(tool.run(Call(self._app, token), **arguments))
+            return self._conclude(request, tool.run(call, **request.arguments))
         except BadArgumentsError:
             raise
         except MemscopeError as error:
-            reply, text = self._encoder.encode({"success": False, **error.fields()})
+            failure = error
         except Exception as error:
             logger.exception("The tool %s failed.", tool.name)
             code = Code.INTERNAL_SCAN_ERROR if tool.strict else Code.INTERNAL_ERROR
             failure = MemscopeError(code, f"An unexpected failure in the server: {type(error).__name__}: {error}")
-            reply, text = self._encoder.encode({"success": False, **failure.fields()})
-        session = self._app.session
-        process = session.label if session.current else None
-        self._log.record(tool.name, logged, reply, time.perf_counter() - started, process)
-        return _result(tool, reply, text)
+        return self._conclude(request, {"success": False, **failure.fields()})
+
+    def _conclude(self, request: _Request, result: Reply | Paged) -> types.CallToolResult:
+        reply, text = self._encoder.encode(result, request.note)
+        if not request.recorded:
+            request.recorded = True
+            session, tool = self._app.session, request.tool
+            logged = withheld(reply) if tool.runs_lua and self._app.engine.environment_was_read else reply
+            process = session.label if session.current else None
+            self._log.record(tool.name, request.logged, logged, time.perf_counter() - request.received, process)
+        return _result(request.tool, reply, text)
+
+
+def _read_request(app: App, tool: Tool, given: dict[str, Any]) -> _Request:
+    if tool.strict:
+        parsed = tool.strict.parse(app, given)
+        defaults = {name: getattr(parsed.options, name) for name in ("mode", "timeout_ms", "diagnostics")}
+        return _Request(tool, {"request": parsed}, {**defaults, **given})
+    arguments = read_arguments(tool.arguments, given)
+    ignored = ", ".join(quoted(name, 30) for name in list(given.keys() - arguments.keys())[:5])
+    note = f"Ignored: {ignored}. The arguments are {', '.join(arguments)}." if ignored else None
+    return _Request(tool, arguments, arguments, note)
+
+
+async def _reporting_progress(
+    work: Awaitable[types.CallToolResult], token: Token, send: ProgressSender | None
+) -> types.CallToolResult:
+    future = asyncio.ensure_future(work)
+    try:
+        sent = -1.0
+        while send and (await asyncio.wait([future], timeout=_PROGRESS_POLL_SECONDS))[1]:
+            if (progress := token.progress) and progress.done > sent:
+                sent = progress.done
+                await send(*progress)
+        return await future
+    finally:
+        future.cancel()
 
 
 def _result(tool: Tool, reply: Reply, text: str) -> types.CallToolResult:

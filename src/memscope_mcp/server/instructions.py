@@ -2,17 +2,39 @@
 
 from memscope_mcp.app import App
 
-_GENERAL = """\
-memscope inspects a running x64 program on Windows or Linux. Use it only on programs that the user is entitled to inspect.
+BUDGET = 2048  # a widely used client cuts there
 
-Find the process (processes), attach, then scan, read, dump (guesses the fields of unknown memory) and chain (follows pointers). Ask the user before a write that they did not request.
-
-Addresses: 0x7FF6A0001000, game.exe+0x10, module!export, [[game.exe+0x10]+0x20]+4. Digits without 0x are decimal. Heap addresses change with each run; module+offset does not.
-
-A scan covers only modules unless scope is {"kind":"process"}. A failure has success=false, an error code and its cause in detail. Heed note and truncated.
-"""  # noqa: E501
+_GENERAL = (
+    "memscope inspects a running x64 program on Windows or Linux. Use it only on programs that the user is entitled "
+    "to inspect, and change one only when asked to.\n"
+    "Find the process (processes), attach, then scan, read, dump (guesses the fields of unknown memory) and chain "
+    "(follows pointers). For anything with loops or several steps, use one lua call. Run `return help()` there: it "
+    "lists every function, and its topics have recipes. Save what proves useful for the scripts tool.\n"
+    "Addresses: 0x7FF6A0001000, game.exe+0x10, module!export, [[game.exe+0x10]+0x20]+4. Digits without 0x are "
+    "decimal. Heap addresses change with each run; module+offset does not.\n"
+    'A scan covers only modules unless its scope is {"kind":"process"}. A failure has an error code and its cause '
+    "in detail. Heed note, warnings and truncated."
+)
 
 
 def instructions(app: App) -> str:
-    guard = "\nThis server is read-only.\n" if app.settings.read_only else ""
-    return f"{_GENERAL}{guard}\nSession log: {app.log.path}"
+    """Plugins' texts in load order, as far as they fit. The others are named, and `help` serves them."""
+    general = _GENERAL + ("\nThis server is read-only." if app.settings.read_only else "")
+    plugins = {name: entry.instructions.strip() for name, entry in app.registry.extensions.items() if not entry.is_core}
+
+    def composed(shown: list[str], named: int) -> str:
+        others = [name for name in plugins if name not in shown]
+        names = ", ".join(others[:named] + ["..."] * (len(others) > named))
+        pointer = f"Plugins, each explained by help(name): {names}" if others else ""
+        parts = [general, *(plugins[name] for name in shown), pointer, f"Session log: {app.log.path}"]
+        return "\n\n".join(filter(None, parts))
+
+    def fits(text: str) -> bool:
+        return len(text.encode(errors="replace")) <= BUDGET
+
+    shown: list[str] = []
+    for name in filter(plugins.get, plugins):
+        if fits(composed([*shown, name], len(plugins))):
+            shown.append(name)
+    attempts = (composed(shown, named) for named in range(len(plugins), -1, -1))
+    return next(filter(fits, attempts), general).encode(errors="replace").decode()

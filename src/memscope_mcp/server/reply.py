@@ -11,6 +11,7 @@ from memscope_mcp.settings import Settings
 from memscope_mcp.values.encode import MAX_EXACT_DOUBLE
 
 Reply: TypeAlias = dict[str, Any]
+_TRY_WHOLE_UP_TO = 1024
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -36,37 +37,49 @@ class Encoder:
         self._budget = settings.max_reply
         self._exact_limit = math.inf if settings.legacy_json else MAX_EXACT_DOUBLE
 
-    def encode(self, result: Reply | Paged) -> tuple[Reply, str]:
+    def encode(self, result: Reply | Paged, note: str | None = None) -> tuple[Reply, str]:
         """The reply as the client will see it, and its text."""
-        reply = self._fitted_page(result) if isinstance(result, Paged) else self._portable(result)
+        if isinstance(result, Paged):
+            most = min(result.total, self._budget.value // 2)  # no item takes fewer than two characters
+            build = result.build
+            reply = self._largest_fitting(
+                lambda shown: self.portable(with_note(build(shown), note)), min(1, most), most
+            )
+        else:
+            reply = self.portable(with_note(result, note))
         if len(text := _compact(reply)) > self._budget.value:
             text = _compact(reply := self._cut(reply))
         return reply, text
 
-    def _portable(self, value: Any) -> Any:
+    def portable(self, value: Any) -> Any:
         if isinstance(value, str):
             return value if value.isascii() else _LONE_SURROGATE.sub("\ufffd", value)
         if isinstance(value, dict):
-            return {self._portable(key): self._portable(item) for key, item in value.items()}
+            return {self.portable(key): self.portable(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._portable(item) for item in value]
+            return [self.portable(item) for item in value]
         if isinstance(value, float) and not math.isfinite(value):
             return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
         if isinstance(value, int) and abs(value) > self._exact_limit:
             return str(value)
         return value
 
-    def _fitted_page(self, paged: Paged) -> Any:
-        most = min(paged.total, self._budget.value // 2)  # no item takes fewer than two characters
-        return self._largest_fitting(lambda shown: self._portable(paged.build(shown)), min(1, most), most)
-
     def _largest_fitting(self, build: Callable[[int], Any], least: int, most: int) -> Any:
         """The result of `build` for the greatest argument that fits the budget, or else for `least`."""
-        if len(_compact(whole := build(most))) <= self._budget.value:
+
+        def fits(argument: int) -> bool:
+            return len(_compact(build(argument))) <= self._budget.value
+
+        if most <= _TRY_WHOLE_UP_TO and len(_compact(whole := build(most))) <= self._budget.value:
             return whole
-        while most - least > 1:
-            middle = (least + most) // 2
-            least, most = (middle, most) if len(_compact(build(middle))) <= self._budget.value else (least, middle)
+        # Upward first, so that nothing much larger than the budget is ever built.
+        too_many = least + 1
+        while too_many <= most and fits(too_many):
+            least, too_many = too_many, 2 * too_many
+        too_many = min(too_many, most + 1)
+        while too_many - least > 1:
+            middle = (least + too_many) // 2
+            least, too_many = (middle, too_many) if fits(middle) else (least, middle)
         return build(least)
 
     def _cut(self, reply: Reply) -> Any:

@@ -27,6 +27,7 @@ def serve(settings: Settings, folder: DataFolder) -> None:
     wire = Wire()
     print(f"memscope-mcp {__version__}, data folder: {folder.home}", file=sys.stderr)
     app = App(settings, folder)
+    app.report_refused_plugins()
     dispatcher = Dispatcher(app)
     loop = asyncio.new_event_loop()
     # The loop stays open during the detach, so that its handlers swallow a second signal.

@@ -6,19 +6,26 @@ import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import TextIO
+
+
+def claim_stdout() -> TextIO:
+    """The real stdout. Afterwards descriptor 1 leads to stderr, for C code and children too."""
+    output = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace", newline="\n", closefd=False)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return output
 
 
 class Wire:
-    """Afterwards descriptor 0 reads nothing and descriptor 1 leads to stderr, for C code and children too."""
+    """Afterwards descriptor 0 reads nothing."""
 
     def __init__(self) -> None:
+        self.output = claim_stdout()
         self._input = os.dup(0)
-        self.output = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="replace", newline="\n", closefd=False)
         nothing = os.open(os.devnull, os.O_RDONLY)
         os.dup2(nothing, 0)
         os.close(nothing)
-        os.dup2(2, 1)
-        sys.stdout = sys.stderr
         self._lines: asyncio.Queue[bytes] = asyncio.Queue()
 
     async def lines(self) -> AsyncIterator[str]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from typing import Any
 
+from memscope_mcp.address import Resolved, resolve
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.guard import Guard
@@ -37,7 +38,7 @@ class DebugSession:
         self.current: Lease | None = None
         self.on_attach: dict[str, Callable[[], object]] = {}
         self.on_detach: dict[str, Callable[[bool], object]] = {}  # told whether the target is still alive
-        self._exited: Attachment | None = None  # a target that ended by itself and has no successor yet
+        self._exited: Lease | None = None  # a target that ended by itself and has no successor yet
         self._generations = itertools.count(1)
         self._transition = threading.RLock()
         self._detaching: tuple[int, Lease] | None = None  # the thread that runs detach callbacks, and their lease
@@ -57,6 +58,20 @@ class DebugSession:
         if exited := self._exited:
             raise target_exited(exited.target.identity.process)
         raise MemscopeError(Code.NOT_ATTACHED, "No process is attached. Call attach first.")
+
+    def last_modules(self) -> tuple[ModuleSnapshot, bool]:
+        """The present snapshot, or that of a target that has exited; and whether the target still runs."""
+        if not self.current and (exited := self._exited):
+            return exited.modules, False
+        with self.lease() as lease:
+            return lease.modules, lease.target.alive()
+
+    def resolve(self, expression: str) -> Resolved:
+        """An address expression's value. One of numbers alone needs no target."""
+        if not self.current:
+            return resolve(expression, _NoNames(self.lease))
+        with self.lease() as lease:
+            return resolve(expression, lease)
 
     def attach(self, name: str | None, pid: int | None = None) -> Lease:
         """With a pid, `name` is only a label. A failure leaves the old target attached."""
@@ -92,14 +107,14 @@ class DebugSession:
         """Follow a target that was chosen by name to its next run. True if that has just happened."""
         with self._transition:
             if (lease := self.current) and not lease.target.alive() and self.detach():
-                self._exited = lease.attachment
-            if not (exited := self._exited) or not exited.chosen_by_name:
+                self._exited = lease
+            if not (exited := self._exited) or not exited.attachment.chosen_by_name:
                 return False
             process, path, _ = exited.target.identity
             if not path or not (successor := self.processes.successor(process.name, path)):
                 return False
             try:
-                self._attach(successor, exited.label, chosen_by_name=True, required_path=path)
+                self._attach(successor, exited.attachment.label, chosen_by_name=True, required_path=path)
             except MemscopeError as error:
                 detail = f"{target_exited(process)} Reconnecting to pid {successor.pid} failed: {error}"
                 raise MemscopeError(Code.TARGET_EXITED, detail) from None
@@ -132,6 +147,25 @@ class DebugSession:
     def _refuse_while_detaching(self) -> None:
         if self._detaching:
             raise MemscopeError(Code.TARGET_CHANGED, "A detach callback cannot attach or refresh.")
+
+
+class _NoNames:
+    """While detached, whatever an expression asks for raises the reason."""
+
+    def __init__(self, lease: Callable[[], Lease]) -> None:
+        self._lease = lease
+
+    def module_base(self, name: str) -> int | None:
+        return None
+
+    def module_names(self) -> list[str]:
+        return self._lease().module_names()
+
+    def symbol_address(self, module: str, symbol: str) -> int:
+        return self._lease().symbol_address(module, symbol)
+
+    def read_pointer(self, address: int) -> int:
+        return self._lease().read_pointer(address)
 
 
 def _modules_of(attachment: Attachment, failure: Code) -> list[Module]:

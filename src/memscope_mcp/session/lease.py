@@ -8,7 +8,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.images import Images
 from memscope_mcp.session.modules import ModuleSnapshot
-from memscope_mcp.session.pages import describe_page, first_lacking
+from memscope_mcp.session.pages import covering, describe_page
 from memscope_mcp.settings import Limit
 from memscope_mcp.target import PAGE_SIZE, MemoryType, Region, Span, read_prefix, target_exited
 from memscope_mcp.values.types import Text
@@ -33,6 +33,7 @@ class Lease:
             if self.retired.is_set():
                 raise MemscopeError(Code.TARGET_CHANGED, "The attachment is being replaced or refreshed. Try again.")
             self._holders.append(threading.get_ident())
+        self.target.expect_changes()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -59,6 +60,8 @@ class Lease:
     def read(self, address: int, size: int) -> bytes:
         """All or nothing."""
         self.max_read.check(size, "A read")
+        if size < 0:
+            raise MemscopeError(Code.READ_ERROR, f"A size must not be negative, but it is {size}.")
         data = read_prefix(self.target, address, size)
         if len(data) < size:
             raise self.unreadable(address + len(data))
@@ -70,6 +73,8 @@ class Lease:
     def read_text(self, address: int, text: Text, max_units: int) -> tuple[bytes, bool]:
         """The bytes before the terminator, and whether there was one. Nothing past it need be readable."""
         limit = max_units * text.unit
+        if limit < 0:
+            raise MemscopeError(Code.READ_ERROR, f"A length must not be negative, but it is {max_units}.")
         data = b""
         while len(data) < limit:
             size = min(limit - len(data), max(PAGE_SIZE, len(data)))
@@ -85,23 +90,37 @@ class Lease:
     def write(self, address: int, data: bytes, *, code_too: bool = False) -> None:
         """All or nothing; every write passes through here. `code_too` admits executable pages that are not writable."""
         control = self.attachment.control
-        self.check_writable(address, len(data), code_too=code_too)
+        # Region by region: Windows decides from the first page whether to lift a protection for the whole call.
+        parts = self.check_writable(address, len(data), code_too=code_too)
         # Only a write that spans pages can stop halfway.
-        spans_pages = address % PAGE_SIZE + len(data) > PAGE_SIZE
-        old = read_prefix(self.target, address, len(data)) if spans_pages else b""
-        if control.write(address, data) < len(data):
-            self.check_alive()
-            for start in range(-(address % PAGE_SIZE), len(old), PAGE_SIZE):
-                control.write(address + max(start, 0), old[max(start, 0) : start + PAGE_SIZE])
-            raise MemscopeError(Code.WRITE_ERROR, f"The system refused the write at {hex_address(address)}.")
+        old = read_prefix(self.target, address, len(data)) if address % PAGE_SIZE + len(data) > PAGE_SIZE else b""
+        for start, end in parts:
+            if control.write(start, data[start - address : end - address]) < end - start:
+                self.check_alive()
+                self._restore(address, old[: end - address], data)
+                raise MemscopeError(Code.WRITE_ERROR, f"The system refused the write at {hex_address(start)}.")
 
-    def check_writable(self, address: int, size: int, *, code_too: bool = False) -> None:
+    def is_writable(self, address: int, size: int) -> bool:
+        return covering(self.target, Span(address, address + size), lambda region: region.writable)[1] is None
+
+    def check_writable(self, address: int, size: int, *, code_too: bool = False) -> list[Span]:
+        """The range, cut where its regions meet."""
+
         def accepts(region: Region) -> bool:
             return region.writable or (code_too and region.executable and region.type is not MemoryType.MAPPED)
 
-        if (bad := first_lacking(self.target, Span(address, address + size), accepts)) is not None:
+        parts, bad = covering(self.target, Span(address, address + size), accepts)
+        if bad is not None:
             detail = f"Cannot write at {hex_address(bad)}: {describe_page(self.target, bad)}. Nothing was written."
             raise MemscopeError(Code.MEMORY_NOT_WRITABLE, detail)
+        return parts
+
+    def _restore(self, address: int, old: bytes, new: bytes) -> None:
+        """Puts back each page's old bytes where the new ones arrived."""
+        for page in range(-(address % PAGE_SIZE), len(old), PAGE_SIZE):
+            start, end = max(page, 0), min(page + PAGE_SIZE, len(old))
+            if read_prefix(self.target, address + start, end - start) == new[start:end]:
+                self.attachment.control.write(address + start, old[start:end])
 
     def unreadable(self, address: int) -> MemscopeError:
         self.check_alive()

@@ -10,15 +10,15 @@ def region_at(target: Target, address: int) -> Region | None:
     return next(target.regions([Span(address, address + 1)]), None) if 0 <= address < USER_SPACE_END else None
 
 
-def first_lacking(target: Target, span: Span, accepts: Callable[[Region], bool]) -> int | None:
-    """The lowest address in `span` that is unmapped or not accepted."""
-    position = span.start
+def covering(target: Target, span: Span, accepts: Callable[[Region], bool]) -> tuple[list[Span], int | None]:
+    """The accepted regions that follow each other from the start of `span`, and where they end if that is short."""
+    parts, position = [], span.start
     if 0 <= position < USER_SPACE_END:
         for region in target.regions([Span(position, min(span.end, USER_SPACE_END))]):
             if region.start > position or not accepts(region):
                 break
-            position = region.end
-    return position if position < span.end else None
+            parts.append(Span(position, position := region.end))
+    return parts, position if position < span.end else None
 
 
 def committed(target: Target, addresses: Iterable[int]) -> set[int]:

@@ -40,7 +40,7 @@ class ProcessDirectory:
         return rows
 
     def row(self, process: Process) -> dict[str, Any]:
-        row = {"pid": process.pid, "name": process.name, "parent_pid": process.parent_pid, "threads": process.threads}
+        row = process.row()
         if path := self._host.image_path(process.pid):
             row["path"] = path
         # A command line lies in the process's memory, so the guard covers it.

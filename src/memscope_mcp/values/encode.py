@@ -8,7 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
-from memscope_mcp.values.types import UINT8, Bytes, Composite, Scalar, Text, ValueType
+from memscope_mcp.values.types import FLOAT, UINT8, Bytes, Composite, Scalar, Text, ValueType
 
 MAX_EXACT_DOUBLE = (1 << 53) - 1
 
@@ -67,6 +67,8 @@ def _exact_number(scalar: Scalar, value: Any) -> Decimal:
         return Decimal(value)
     if isinstance(value, str):
         text = value.strip()
+        if scalar.kind == "integer" and re.fullmatch(r"0(?=0*[1-9][0-9])(?:[0-9]{7}|[0-9]{15})", text):
+            raise MemscopeError(Code.WRITE_ERROR, f"{quoted(text)} could be hex or decimal. Add 0x, or drop the zeros.")
         if _DECIMAL.fullmatch(text) or _NOT_FINITE.fullmatch(text):
             return Decimal(text)
         if scalar.kind != "float" and _HEX_INTEGER.fullmatch(text):
@@ -75,13 +77,26 @@ def _exact_number(scalar: Scalar, value: Any) -> Decimal:
 
 
 def _encode_float(scalar: Scalar, number: Decimal, value: Any) -> bytes:
-    rounded = float(number)
+    data = float_bytes(float(number)) if scalar.size == 4 else scalar.layout.pack(float(number))
+    (stored,) = scalar.layout.unpack(data)
+    # A JSON number too large for a double arrives as infinity already, so only text can ask for that.
+    if math.isinf(stored) and (number.is_finite() or not isinstance(value, str)):
+        raise _out_of_range(scalar, value, "it would become infinite")
+    if stored == 0 and number != 0:
+        raise _out_of_range(scalar, value, "it would become zero")
+    return data
+
+
+def float_bytes(value: float) -> bytes:
+    """The nearest 32-bit float, which may be infinite."""
     try:
-        if math.isfinite(rounded) or not number.is_finite():
-            return scalar.layout.pack(rounded)
+        return FLOAT.layout.pack(value)
     except OverflowError:
-        pass
-    raise _out_of_range(scalar, value, "it would become infinite")
+        return FLOAT.layout.pack(math.copysign(math.inf, value))
+
+
+def low_bytes(value: int, size: int) -> bytes:
+    return (int(value) % (1 << 8 * size)).to_bytes(size, "little")
 
 
 def _encode_composite(composite: Composite, value: Any) -> bytes:

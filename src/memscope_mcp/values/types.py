@@ -138,8 +138,14 @@ def find_type(name: str) -> ValueType:
     raise MemscopeError(
         Code.UNKNOWN_TYPE,
         f"There is no type {quoted(name)}.{suggestion(normal, TYPES)} The types are {choices} and bytes[N].",
-        type=normal,
+        type=name,
     )
+
+
+def scalar(name: str) -> Scalar:
+    found = TYPES[name]
+    assert isinstance(found, Scalar)
+    return found
 
 
 def byte_string(data: bytes) -> str:

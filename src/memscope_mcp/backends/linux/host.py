@@ -9,10 +9,15 @@ from memscope_mcp.backends.linux import procfs
 from memscope_mcp.backends.linux.libc import Libc
 from memscope_mcp.backends.linux.target import LinuxTarget
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import Identity, Process, Service, Target, no_such_process
+from memscope_mcp.target import ENVIRONMENT_LIMIT, Identity, Process, Service, Target, Thread, no_such_process
+
+_YAMA_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 
 class LinuxHost:
+    platform = "linux"
+    thread_handles = None
+
     def __init__(self) -> None:
         self._libc = Libc()
 
@@ -28,6 +33,22 @@ class LinuxHost:
 
     def command_line(self, pid: int) -> str | None:
         return shlex.join(map(os.fsdecode, procfs.arguments(pid))) or None
+
+    def current_directory(self, pid: int) -> str | None:
+        return procfs.link(pid, "cwd")
+
+    def being_debugged(self, pid: int) -> bool | None:
+        return bool(procfs.status_number(pid, "TracerPid"))
+
+    def environment(self, pid: int) -> str | None:
+        block = procfs.read_file(procfs.living_task(pid), "environ")
+        return None if block is None else os.fsdecode((block.rstrip(b"\0") + b"\0\0")[:ENVIRONMENT_LIMIT])
+
+    def threads(self, pid: int) -> list[Thread]:
+        return procfs.threads(pid)
+
+    def restriction(self) -> str | None:
+        return None if os.geteuid() == 0 else _yama_remedy(_YAMA_SCOPE) or "Only your own processes can be attached."
 
     def services(self) -> list[Service]:
         return []
@@ -62,14 +83,22 @@ def _check_executable(process: Process, task: int) -> None:
         raise MemscopeError(Code.UNSUPPORTED_TARGET, f"{process.name} (pid {process.pid}) is {kind}; x64 is supported.")
 
 
-def access_denied(process: Process, scope_file: Path = Path("/proc/sys/kernel/yama/ptrace_scope")) -> MemscopeError:
+def access_denied(process: Process, scope_file: Path = _YAMA_SCOPE) -> MemscopeError:
+    return MemscopeError(
+        Code.ACCESS_DENIED,
+        f"Linux refuses access to {process.name} (pid {process.pid}). Run the server as that process's user, or with "
+        f"CAP_SYS_PTRACE (as root, or --cap-add in a container). {_yama_remedy(scope_file)}".strip(),
+    )
+
+
+def _yama_remedy(scope_file: Path) -> str:
     try:
         scope = scope_file.read_text().strip()
     except OSError:
-        scope = "0"
-    remedy = "Run the server as that process's user, or with CAP_SYS_PTRACE (as root, or --cap-add in a container)."
+        return ""
     if scope == "3":
-        remedy = "kernel.yama.ptrace_scope is 3, which forbids all inspection until it is lowered and Linux restarts."
-    elif scope != "0":
-        remedy += f" kernel.yama.ptrace_scope is {scope}; `sudo sysctl kernel.yama.ptrace_scope=0` opens your own."
-    return MemscopeError(Code.ACCESS_DENIED, f"Linux refuses access to {process.name} (pid {process.pid}). {remedy}")
+        return "kernel.yama.ptrace_scope is 3, which forbids all inspection until it is lowered and Linux restarts."
+    remedy = "`sudo sysctl kernel.yama.ptrace_scope=0` opens them"
+    return (
+        "" if scope == "0" else f"kernel.yama.ptrace_scope is {scope}, which closes even your own processes; {remedy}."
+    )

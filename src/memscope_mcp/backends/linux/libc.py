@@ -4,7 +4,7 @@ import ctypes
 import os
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 _IOVEC_PAIR = struct.Struct("PNPN")
@@ -19,6 +19,7 @@ class Libc:
             return ctypes.CFUNCTYPE(result, *arguments, use_errno=True)((name, library))
 
         self._readv = bind("process_vm_readv", ctypes.c_ssize_t, integer, pointer, word, pointer, word, word)
+        self._unchecked_readv = library.process_vm_readv
         self._ptrace = bind("ptrace", ctypes.c_long, integer, integer, pointer, pointer)
         self._ioctl = bind("ioctl", integer, integer, word, pointer)
 
@@ -29,6 +30,14 @@ class Libc:
         vectors = _IOVEC_PAIR.pack(local, size, address, size)
         count: int = self._readv(pid, vectors, 1, vectors[16:], 1, 0)
         return count if count >= 0 else -ctypes.get_errno()
+
+    def fixed_reader(self, size: int) -> tuple[Callable[..., int], tuple[Any, ...], "array[int]", "array[int]"]:
+        """`process_vm_readv` with its arguments after the pid made once; then the remote iovec, and the buffer."""
+        buffer = array("B", bytes(size))
+        local, remote = array("Q", (buffer.buffer_info()[0], size)), array("Q", (0, size))
+        local_vector, remote_vector = (ctypes.byref(ctypes.c_char.from_buffer(vector)) for vector in (local, remote))
+        one = ctypes.c_ulong(1)
+        return self._unchecked_readv, (local_vector, one, remote_vector, one, None), remote, buffer
 
     def ptrace(self, request: int, tid: int, data: "int | array[int]" = 0) -> None:
         _check(self._ptrace(request, tid, None, data if isinstance(data, int) else data.buffer_info()[0]))

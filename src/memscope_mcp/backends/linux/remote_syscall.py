@@ -24,6 +24,8 @@ _SYSCALL_INSTRUCTION = b"\x0f\x05"
 _REGISTER_COUNT, _RAX, _ORIG_RAX, _RIP = 27, 10, 15, 16
 _ARGUMENT_REGISTERS = (14, 13, 12, 7, 9, 8)  # rdi, rsi, rdx, r10, r8, r9
 _WORD = (1 << 64) - 1
+_SYS_CLOSE, _SYS_CONNECT = 3, 42  # these take effect even when they fail with EINTR
+_ERESTARTNOHAND = 514
 _PATIENCE_SECONDS = 5.0
 
 
@@ -74,6 +76,7 @@ class _Tracee:
             try:
                 self._libc.ptrace(_INTERRUPT, self._tid)
                 self._wait(give_up)
+                self._undo_interruption()
                 if not self._target.alive():
                     raise target_exited(self._target.identity.process)
                 if not self._pending_signal and (result := self._run(instruction, number, arguments)) is not None:
@@ -90,6 +93,13 @@ class _Tracee:
             if tracer := procfs.status_number(self._tid, "TracerPid"):
                 raise OSError(errno.EPERM, f"a debugger (pid {tracer}) holds the target") from None
             raise
+
+    def _undo_interruption(self) -> None:
+        """Our stop makes calls such as epoll_wait fail with EINTR. Have them restart, unless a handler is to run."""
+        registers = self._registers()
+        if registers[_RAX] == -errno.EINTR & _WORD and registers[_ORIG_RAX] not in (_WORD, _SYS_CLOSE, _SYS_CONNECT):
+            registers[_RAX] = -_ERESTARTNOHAND & _WORD
+            self._libc.ptrace(_SETREGS, self._tid, registers)
 
     def _run(self, instruction: int, number: int, arguments: Sequence[int]) -> int | None:
         """None if a signal arrived before the call began; the target must handle that in its own state."""

@@ -2,17 +2,19 @@
 
 import errno
 import os
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from io import BytesIO, FileIO
+from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO
+from time import monotonic
+from typing import Any, BinaryIO
 
-from memscope_mcp.backends.linux import procfs
+from memscope_mcp.backends.linux import procfs, untouched
 from memscope_mcp.backends.linux.control import LinuxControl
 from memscope_mcp.backends.linux.libc import Libc
+from memscope_mcp.backends.linux.load_order import in_load_order
 from memscope_mcp.backends.linux.maps import VDSO, Layout, overlapping
-from memscope_mcp.backends.linux.pagemap import absent_pages
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.target import (
     ALL_MEMORY,
@@ -22,11 +24,12 @@ from memscope_mcp.target import (
     Region,
     Span,
     Thread,
+    Untouched,
     read_prefix,
     target_exited,
 )
 
-_SMALLEST_UNTOUCHED = 256 << 10
+_TRUST_ALIVE_SECONDS = 0.0002  # less than it takes for a process to end and another to start
 
 
 class LinuxTarget:
@@ -35,6 +38,8 @@ class LinuxTarget:
     It reads as empty after an exit or an exec. Writes go through it. Reads go by pid, which is faster and respects
     page protection, and ask it first.
     """
+
+    process_handle = None
 
     def __init__(self, libc: Libc, identity: Identity, memory: int, *, writable: bool) -> None:
         self.identity = identity
@@ -68,18 +73,34 @@ class LinuxTarget:
         regions = self._current_layout().regions
         return (region.clipped(span) for span in within for region in overlapping(regions, span))
 
-    def untouched(self, span: Span) -> Iterator[Span]:
+    def untouched(self, span: Span) -> Iterator[Untouched]:
         # The map that the caller's regions came from will do, and saves reading it again for every span.
         for mapping in overlapping(self._layout.mappings, span):
             part = Span(max(mapping.start, span.start), min(mapping.end, span.end))
-            if mapping.anonymous and part.end - part.start >= _SMALLEST_UNTOUCHED:
-                with suppress(OSError), FileIO(f"/proc/{self._task}/pagemap") as pagemap:
-                    for absent in absent_pages(self._libc, pagemap, part):
-                        if absent.end - absent.start >= _SMALLEST_UNTOUCHED:
-                            yield absent
+            if part.end - part.start >= untouched.SMALLEST:
+                yield from untouched.untouched_parts(self._libc, self._task, mapping, part)
+
+    def peeker(self, layout: struct.Struct) -> Callable[[int], Any]:
+        size, unpack = layout.size, layout.unpack
+        read, arguments, remote, buffer = self._libc.fixed_reader(size)
+        alive_until = 0.0
+
+        def peek(address: int) -> Any:
+            nonlocal alive_until
+            if (now := monotonic()) > alive_until:
+                if not self.alive():
+                    return None
+                alive_until = now + _TRUST_ALIVE_SECONDS
+            remote[0] = address if address > 0 else 0
+            return unpack(buffer)[0] if read(self._task, *arguments) == size else None
+
+        return peek
+
+    def expect_changes(self) -> None:
+        pass  # the map is read afresh each time
 
     def modules(self) -> list[Module]:
-        return self._current_layout().modules
+        return in_load_order(self, self._current_layout().modules)
 
     def threads(self) -> list[Thread]:
         threads = procfs.threads(self._pid)

@@ -1,6 +1,8 @@
 """Lists and opens Windows processes."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import TypeVar
 
 from memscope_mcp.backends.windows import api, toolhelp
 from memscope_mcp.backends.windows.api import Win32, Win32Error
@@ -14,15 +16,21 @@ from memscope_mcp.backends.windows.handle import (
 from memscope_mcp.backends.windows.peb import Peb
 from memscope_mcp.backends.windows.services import list_services
 from memscope_mcp.backends.windows.target import WindowsTarget
+from memscope_mcp.backends.windows.threads import WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.formats.image import Image
 from memscope_mcp.formats.pe import MACHINE_ARM64, PeImage
-from memscope_mcp.target import Identity, Process, Service, Target, no_such_process, reader_at
+from memscope_mcp.target import Identity, Process, Service, Target, Thread, no_such_process, reader_at
+
+_Answer = TypeVar("_Answer")
 
 
 class WindowsHost:
+    platform = "windows"
+
     def __init__(self, win32: Win32 | None = None) -> None:
         self._win32 = win32 or Win32()
+        self.thread_handles = WindowsThreads(self._win32)
         enable_debug_privilege(self._win32)
 
     def processes(self) -> list[Process]:
@@ -37,9 +45,22 @@ class WindowsHost:
         return None
 
     def command_line(self, pid: int) -> str | None:
-        with suppress(OSError), ProcessHandle(self._win32, pid, READ_ACCESS) as handle:
-            return Peb(handle).command_line()
-        return None
+        return self._from_peb(pid, Peb.command_line)
+
+    def current_directory(self, pid: int) -> str | None:
+        return self._from_peb(pid, Peb.current_directory)
+
+    def being_debugged(self, pid: int) -> bool | None:
+        return self._from_peb(pid, Peb.being_debugged)
+
+    def environment(self, pid: int) -> str | None:
+        return self._from_peb(pid, Peb.environment)
+
+    def threads(self, pid: int) -> list[Thread]:
+        return toolhelp.threads(self._win32, pid)
+
+    def restriction(self) -> str | None:
+        return "An elevated process, or another user's, needs an MCP client that was started as administrator."
 
     def services(self) -> list[Service]:
         try:
@@ -58,6 +79,11 @@ class WindowsHost:
                 raise MemscopeError(Code.UNSUPPORTED_TARGET, f"{process.name} (pid {pid}) is {kind}; x64 is supported.")
             on_failure.pop_all()
             return target
+
+    def _from_peb(self, pid: int, inquiry: Callable[[Peb], _Answer]) -> _Answer | None:
+        with suppress(OSError), ProcessHandle(self._win32, pid, READ_ACCESS) as handle:
+            return inquiry(Peb(handle))
+        return None
 
     def _open_handle(self, pid: int, access: int) -> ProcessHandle:
         if not 0 < pid < 1 << 32:

@@ -4,10 +4,11 @@ import ctypes
 import struct
 
 from memscope_mcp.backends.windows.handle import ProcessHandle
+from memscope_mcp.target import ENVIRONMENT_LIMIT
 
 # Offsets in the x64 PEB and RTL_USER_PROCESS_PARAMETERS.
-_PARAMETERS, _API_SET_MAP = 0x20, 0x68
-_COMMAND_LINE = 0x70
+_BEING_DEBUGGED, _PARAMETERS, _API_SET_MAP = 0x2, 0x20, 0x68
+_CURRENT_DIRECTORY, _COMMAND_LINE, _ENVIRONMENT = 0x38, 0x70, 0x80
 
 
 class Peb:
@@ -22,6 +23,18 @@ class Peb:
 
     def command_line(self) -> str:
         return self._string(_COMMAND_LINE)
+
+    def current_directory(self) -> str:
+        return self._string(_CURRENT_DIRECTORY)
+
+    def being_debugged(self) -> bool:
+        return self._read(self._address + _BEING_DEBUGGED, 1) != b"\0"
+
+    def environment(self) -> str:
+        address = self._pointer(self._parameters() + _ENVIRONMENT)
+        region = self._handle.query(address)
+        size = min(ENVIRONMENT_LIMIT, region.base + region.size - address)
+        return self._read(address, size).decode("utf-16-le", errors="replace")
 
     def api_set_map(self) -> int:
         return self._pointer(self._address + _API_SET_MAP)

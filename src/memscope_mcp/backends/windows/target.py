@@ -1,9 +1,11 @@
 """One live Windows process."""
 
-from collections.abc import Iterator, Sequence
+import ctypes
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from time import perf_counter
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from memscope_mcp.backends.windows import api, toolhelp
 from memscope_mcp.backends.windows.api import Win32Error
@@ -25,6 +27,7 @@ from memscope_mcp.target import (
     Span,
     State,
     Thread,
+    Untouched,
     reader_at,
     target_exited,
 )
@@ -40,14 +43,19 @@ _MAX_TRUST_SECONDS = 0.05
 class WindowsTarget:
     """Reads only what a query has just shown to be readable.
 
-    So a guard page is never touched; and Wine, which reads no-access pages and stalls on unmapped ones, behaves.
+    So guard pages are left alone, bar one armed within the last 50 ms of a running scan or script. And Wine, which
+    reads no-access pages and stalls on unmapped ones, behaves.
     """
 
     def __init__(self, handle: ProcessHandle, identity: Identity, *, writable: bool) -> None:
         self.identity = identity
         self._handle = handle
         self._readable = (0, 0, 0.0)  # start, end, and until when that is trusted
-        self.control = WindowsControl(handle, self._forget_readable) if writable else None
+        self.control = WindowsControl(handle, self.expect_changes) if writable else None
+
+    @property
+    def process_handle(self) -> int | None:
+        return self._handle.value
 
     def alive(self) -> bool:
         return self._handle.running()
@@ -64,7 +72,7 @@ class WindowsTarget:
                 continue
             # The pages changed since the query, or are committed and yet unreadable. Close in on the first bad one.
             self._check_alive()
-            self._forget_readable()
+            self.expect_changes()
             rest_of_page = PAGE_SIZE - (address + done) % PAGE_SIZE
             if count <= rest_of_page:
                 break
@@ -79,8 +87,24 @@ class WindowsTarget:
                 if region:
                     yield region.clipped(span)
 
-    def untouched(self, span: Span) -> Iterator[Span]:
+    def untouched(self, span: Span) -> Iterator[Untouched]:
         return iter(())  # Windows does not tell unused committed pages from paged-out ones
+
+    def peeker(self, layout: struct.Struct) -> Callable[[int], Any]:
+        handle, size, unpack = self._handle, layout.size, layout.unpack
+        read, buffer = handle.win32.ReadProcessMemory, ctypes.create_string_buffer(size)
+
+        def peek(address: int) -> Any:
+            try:
+                readable = self._readable_end(address) >= address + size
+            except MemscopeError:
+                return None
+            return unpack(buffer)[0] if readable and read(handle.value, address, buffer, size, None) else None
+
+        return peek
+
+    def expect_changes(self) -> None:
+        self._readable = (0, 0, 0.0)
 
     def modules(self) -> list[Module]:
         try:
@@ -109,9 +133,6 @@ class WindowsTarget:
     def _check_alive(self, wait_ms: int = 0) -> None:
         if not self._handle.running(wait_ms):
             raise target_exited(self.identity.process)
-
-    def _forget_readable(self) -> None:
-        self._readable = (0, 0, 0.0)
 
     def _readable_end(self, address: int) -> int:
         """Where the readable region around `address` ends; `address` itself if there is none."""

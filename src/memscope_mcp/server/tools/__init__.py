@@ -3,5 +3,6 @@
 from memscope_mcp.server.tools.memory import CHAIN, DUMP, READ, WRITE
 from memscope_mcp.server.tools.process import ATTACH, MODULES, PROCESSES
 from memscope_mcp.server.tools.scan import SCAN, SCAN_MANY
+from memscope_mcp.server.tools.scripting import LUA, SCRIPTS
 
-TOOLS = (PROCESSES, ATTACH, MODULES, READ, WRITE, DUMP, CHAIN, SCAN, SCAN_MANY)
+TOOLS = (PROCESSES, ATTACH, MODULES, READ, WRITE, DUMP, CHAIN, SCAN, SCAN_MANY, LUA, SCRIPTS)

@@ -37,7 +37,7 @@ def _place(call: Call, expression: str | int, *, reconnect: bool) -> Iterator[_P
             address, note = lease.resolve(expression)
             yield _Place(lease, address, lambda reply: with_note({"success": True, **reply, **news}, note))
         except MemscopeError as error:
-            raise error.recoded(error.error, **with_note(news, note)) from None
+            raise error.recoded(error.error, **with_note({**error.extra, **news}, note)) from None
 
 
 def _read(call: Call, address: str | int, type_name: str, count: int) -> Reply | Paged:
@@ -62,7 +62,7 @@ def _read(call: Call, address: str | int, type_name: str, count: int) -> Reply |
 
 def _write(call: Call, address: str | int, value: Any, type_name: str, verify: bool) -> Reply:
     with _place(call, address, reconnect=False) as (lease, start, success):
-        _ = lease.attachment.control  # READ_ONLY outranks any fault in the value
+        lease.attachment.check_changeable()  # READ_ONLY outranks any fault in the value
         value_type = find_type(type_name)
         reply: Reply = {"address": hex_address(start), "type": type_name.strip().lower()}
         notes = [_rounding_note(value) if isinstance(value_type, Scalar) and value_type.kind != "float" else None]
@@ -75,7 +75,9 @@ def _write(call: Call, address: str | int, value: Any, type_name: str, verify: b
         try:
             data = encode(value_type, value, resolve_pointer)
         except MemscopeError as error:
-            raise error.recoded(error.error, **reply) from None
+            raise error.recoded(
+                Code.WRITE_ERROR if error.error is Code.INVALID_ADDRESS else error.error, **reply
+            ) from None
         echo = from_json_text(value) if isinstance(value_type, Composite) else value
         written = {"new_value": byte_string(data) if isinstance(value_type, Bytes) else echo, "size": len(data)}
         try:
@@ -100,12 +102,19 @@ def _dump(call: Call, address: str | int, **options: Any) -> Paged:
     with _place(call, address, reconnect=True) as (lease, start, success):
         dump = Dump(lease, start, DumpOptions(**options))
     total, hint = len(dump.entries), "Call again with start_offset=next_start_offset."
-    return Paged(total, lambda shown: success({**dump.page(shown), **truncation("entries", shown, total, hint)}))
+    note = "A slot takes 8 bytes; use read for fewer." if options["size"] < 8 else None
+    return Paged(
+        total, lambda shown: success(with_note({**dump.page(shown), **truncation("entries", shown, total, hint)}, note))
+    )
 
 
 def _chain(call: Call, base: str | int, offsets: list[Any], read_final: str) -> Reply:
     with _place(call, base, reconnect=True) as (lease, start, success):
-        return success(follow_chain(lease, start, parse_offsets(offsets), read_final))
+        parsed, note = parse_offsets(offsets)
+        try:
+            return success(with_note(follow_chain(lease, start, parsed, read_final), note))
+        except MemscopeError as error:
+            raise error.recoded(error.error, **with_note({}, note)) from None
 
 
 _EXPRESSION = "0x7FF6A0001000, game.exe+0x10, module!export, or [game.exe+0x10]+8 (brackets follow a pointer)"

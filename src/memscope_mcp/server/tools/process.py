@@ -53,16 +53,17 @@ def _attach(call: Call, process_name: str | None, pid: int | None) -> Reply:
 
 def _modules(call: Call, filter: str | None, limit: int, refresh: bool, offset: int) -> Paged:
     session = call.app.session
-    with session.refresh() if refresh else session.lease() as lease:
-        exited = not lease.target.alive()
+    if refresh:
+        session.refresh()
+    modules, alive = session.last_modules()
     offset = max(offset, 0)
-    matching = lease.modules.matching(filter)[offset:]
+    matching = modules.matching(filter)[offset:]
     rows = [{"name": module.name, **_extent(module), "path": module.path} for module in matching[: max(limit, 0)]]
 
     def build(shown: int) -> Reply:
         cut = truncation("modules", shown, len(rows), f"Call again with offset={offset + shown}.")
-        reply = {"success": True, "modules": rows[:shown], "total": len(lease.modules.ordered_by_base), **cut}
-        return with_note(reply, "The target has exited; these were its modules." if exited else None)
+        reply = {"success": True, "modules": rows[:shown], "total": len(modules.ordered_by_base), **cut}
+        return with_note(reply, None if alive else "The target has exited; these were its modules.")
 
     return Paged(len(rows), build)
 

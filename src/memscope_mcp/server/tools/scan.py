@@ -34,6 +34,7 @@ def _scan(call: Call, request: ScanRequest) -> Reply | Paged:
         wanted=min(limit, room) if options.mode == "addresses" else None,
         resume_at=position.address,
         generation=position.generation,
+        lease=call.lease,
     )
     (finding,) = outcome.findings
     head, tail = {"success": True, "mode": options.mode}, {"diagnostics": outcome.diagnostics(), **outcome.notes()}
@@ -69,7 +70,7 @@ def _scan(call: Call, request: ScanRequest) -> Reply | Paged:
 
 def _scan_many(call: Call, request: BatchRequest) -> Reply:
     options, patterns = request
-    outcome = call.app.scanner.scan(list(patterns.values()), options, call.token)
+    outcome = call.app.scanner.scan(list(patterns.values()), options, call.token, lease=call.lease)
     findings = zip(patterns, outcome.findings, strict=True)
     return {
         "success": True,

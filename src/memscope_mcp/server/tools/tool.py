@@ -8,11 +8,13 @@ from memscope_mcp.app import App
 from memscope_mcp.cancel import Token
 from memscope_mcp.server.arguments import Argument
 from memscope_mcp.server.reply import Paged, Reply
+from memscope_mcp.session.lease import Lease
 
 
 class Call(NamedTuple):
     app: App
     token: Token
+    lease: Lease | None = None  # for a scan: the one that was current after all earlier calls
 
 
 @dataclass(frozen=True)
@@ -34,4 +36,5 @@ class Tool:
     read_only: bool = True
     destructive: bool = False
     idempotent: bool = True
+    runs_lua: bool = False
     strict: Strict | None = None

@@ -1,0 +1,23 @@
+"""The order in which the dynamic loader loaded a process's modules."""
+
+from contextlib import suppress
+
+from memscope_mcp.errors import MemscopeError
+from memscope_mcp.formats.elf import ElfImage
+from memscope_mcp.formats.image import Image
+from memscope_mcp.target import USER_SPACE_END, Module, Target, reader_at
+
+
+def in_load_order(target: Target, modules: list[Module]) -> list[Module]:
+    """The executable first. Modules that the loader's list does not show come last, by address."""
+    memory = Image(reader_at(target, 0), USER_SPACE_END)
+    ordered = [module for module in modules if module.path == target.identity.path][:1]
+    with suppress(MemscopeError):
+        for program in ordered[:1]:
+            debug = ElfImage(Image(reader_at(target, program.base), program.size), program.base).debug_record()
+            link = memory.record("<8xQ", debug)[0] if debug else 0  # r_debug.r_map
+            for _ in modules:
+                if link:
+                    dynamic, link = memory.record("<16xQQ", link)  # link_map.l_ld and l_next
+                    ordered += [module for module in modules if module.base <= dynamic < module.end_exclusive]
+    return list(dict.fromkeys(ordered + modules))

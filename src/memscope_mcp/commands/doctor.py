@@ -1,0 +1,100 @@
+"""`memscope-mcp doctor`: checks what the server needs, and prints a client configuration."""
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, redirect_stdout
+from typing import NamedTuple
+
+from memscope_mcp import __version__
+from memscope_mcp.app import App
+from memscope_mcp.errors import MemscopeError
+from memscope_mcp.paths import DataFolder
+from memscope_mcp.plugins.loader import Refusal
+from memscope_mcp.scanning.scanner import import_matchers
+from memscope_mcp.settings import Settings
+from memscope_mcp.target import read_prefix
+
+OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
+
+
+class Finding(NamedTuple):
+    level: str
+    text: str
+
+
+def run_doctor(settings: Settings) -> int:
+    with redirect_stdout(sys.stderr):  # for what plugins print
+        app = App(settings, DataFolder.from_environment())
+    with closing(app):
+        findings = [*_platform(app), *_permissions(app), *_data_folder(app.folder), *_plugins(app)]
+    for level, text in findings:
+        print(f"{level:<8} {text}")
+    print(f"\nFor your MCP client:\n{json.dumps(_configuration(settings, app.folder), indent=2, ensure_ascii=False)}")
+    return int(any(finding.level == PROBLEM for finding in findings))
+
+
+def _platform(app: App) -> Iterator[Finding]:
+    system = f"{app.session.host.platform} {platform.machine()}"
+    yield Finding(OK, f"memscope-mcp {__version__} on {system}, Python {platform.python_version()}")
+    try:
+        import_matchers()
+    except ImportError as error:
+        yield Finding(PROBLEM, f"Scans cannot run: {error}")
+    else:
+        yield Finding(OK, "The scanner's libraries load")
+
+
+def _permissions(app: App) -> Iterator[Finding]:
+    host = app.session.host
+    idle = [sys.executable, "-c", "import os; print(os.getpid(), flush=True); input()"]
+    with subprocess.Popen(idle, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        assert child.stdout
+        try:
+            with closing(host.open(int(child.stdout.readline()), writable=not app.settings.read_only)) as target:
+                readable = bool(read_prefix(target, target.modules()[0].base, 1))
+            yield Finding(OK if readable else PROBLEM, f"A child process {'can' if readable else 'cannot'} be read")
+        except MemscopeError as error:
+            yield Finding(PROBLEM, error.detail)
+    if restriction := host.restriction():
+        yield Finding(NOTE, restriction)
+
+
+def _data_folder(folder: DataFolder) -> Iterator[Finding]:
+    try:
+        tempfile.TemporaryFile(dir=folder.session_logs).close()
+    except OSError as error:
+        yield Finding(PROBLEM, f"Cannot write to {folder.session_logs}: {error.strerror}. MEMSCOPE_HOME moves it.")
+    else:
+        yield Finding(OK, f"The data folder {folder.home} is writable")
+
+
+def _plugins(app: App) -> Iterator[Finding]:
+    loaded = [name for name, entry in app.registry.extensions.items() if not entry.is_core]
+    yield Finding(OK, f"Plugins loaded from {app.folder.plugins}: {', '.join(loaded) or 'none'}")
+    for refusal in app.refused_plugins:
+        yield Finding(PROBLEM, f"The plugin {refusal.path.name}{_line(refusal)} was refused: {_cause(refusal.error)}")
+
+
+def _line(refusal: Refusal) -> str:
+    frames = traceback.extract_tb(refusal.error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(refusal.path)]
+    return f", at line {lines[-1]}," if lines else ""
+
+
+def _cause(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _configuration(settings: Settings, folder: DataFolder) -> dict[str, object]:
+    flags = ["--read-only"] * settings.read_only + ["--legacy-json"] * settings.legacy_json
+    flags += [word for glob in settings.allow for word in ("--allow", glob)]
+    server: dict[str, object] = {"command": sys.executable, "args": ["-m", "memscope_mcp", *flags]}
+    if os.environ.get("MEMSCOPE_HOME"):
+        server["env"] = {"MEMSCOPE_HOME": str(folder.home)}
+    return {"mcpServers": {"memscope": server}}

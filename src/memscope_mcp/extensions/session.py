@@ -1,0 +1,242 @@
+"""`ctx.session`: the server's session as plugins see it. It is the same object across attaches."""
+
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from memscope_mcp.address import in_pointer_range
+from memscope_mcp.errors import Code, MemoryReadError, MemoryWriteError, MemscopeError
+from memscope_mcp.extensions.thread_members import ThreadMembers
+from memscope_mcp.session.debug_session import AttachmentState, DebugSession
+from memscope_mcp.session.modules import ModuleSnapshot
+from memscope_mcp.target import Module, read_prefix
+from memscope_mcp.values.encode import float_bytes, low_bytes
+
+
+class ProcessAccess(NamedTuple):
+    process_id: int
+    process_handle: int | None  # a Win32 handle; None on Linux
+
+
+class ScanLease(NamedTuple):
+    generation: int
+    pid: int
+    process_handle: int | None
+    target_process: str
+    modules: ModuleSnapshot
+    lifecycle_cancel: threading.Event
+
+
+if sys.platform == "win32":
+    _PlatformMembers = ThreadMembers
+else:
+    _PlatformMembers = object
+
+
+class Session(_PlatformMembers):
+    """What needs a target raises `MemscopeError`, a `RuntimeError`, without one. Nothing reconnects unasked."""
+
+    def __init__(self, session: DebugSession, check_callback_name: Callable[[str], None]) -> None:
+        self._session = session
+        self._check_callback_name = check_callback_name
+
+    # State
+
+    @property
+    def pid(self) -> int:
+        return lease.attachment.pid if (lease := self._session.current) else 0
+
+    @property
+    def target_process(self) -> str:
+        return self._session.label
+
+    @property
+    def pm(self) -> ProcessAccess | None:
+        lease = self._session.current
+        return ProcessAccess(lease.attachment.pid, lease.target.process_handle) if lease else None
+
+    @property
+    def attachment_state(self) -> AttachmentState:
+        return self._session.state
+
+    @property
+    def attachment_generation(self) -> int:
+        return lease.generation if (lease := self._session.current) else 0
+
+    @property
+    def active_scan_leases(self) -> int:
+        return lease.holder_count if (lease := self._session.current) else 0
+
+    @property
+    def module_snapshot(self) -> ModuleSnapshot | None:
+        return lease.modules if (lease := self._session.current) else None
+
+    @property
+    def modules(self) -> dict[str, dict[str, Any]]:
+        return snapshot.to_legacy_dict() if (snapshot := self.module_snapshot) else {}
+
+    def get_module_base(self, module_name: str) -> int | None:
+        return module.base if (module := self._sole_module(module_name)) else None
+
+    def get_module_size(self, module_name: str) -> int | None:
+        return module.size if (module := self._sole_module(module_name)) else None
+
+    # Reading
+
+    def read_bytes(self, address: int, size: int) -> bytes:
+        with self._session.lease() as lease, _failing_with(MemoryReadError):
+            return lease.read(address, size)
+
+    def read_string(self, address: int, max_length: int = 256) -> str:
+        """The text before the first NUL, as far as it is readable."""
+        with self._session.lease() as lease:
+            lease.max_read.check(max_length, "A string")
+            try:
+                data = read_prefix(lease.target, address, max(max_length, 0))
+            except MemscopeError:
+                return ""
+        return data.partition(b"\0")[0].decode(errors="replace")
+
+    def read_ptr(self, address: int) -> int:
+        return int.from_bytes(self.read_bytes(address, 8), "little")
+
+    def read_int32(self, address: int) -> int:
+        return int.from_bytes(self.read_bytes(address, 4), "little", signed=True)
+
+    def read_uint32(self, address: int) -> int:
+        return int.from_bytes(self.read_bytes(address, 4), "little")
+
+    def read_float(self, address: int) -> float:
+        return float(*struct.unpack("<f", self.read_bytes(address, 4)))
+
+    def read_double(self, address: int) -> float:
+        return float(*struct.unpack("<d", self.read_bytes(address, 8)))
+
+    # Writing: integers are cut to their width
+
+    def write_bytes(self, address: int, data: bytes) -> None:
+        with self._session.lease() as lease, _failing_with(MemoryWriteError):
+            lease.write(address, bytes(data), code_too=True)
+
+    def write_byte(self, address: int, value: int) -> None:
+        self.write_bytes(address, low_bytes(value, 1))
+
+    def write_int32(self, address: int, value: int) -> None:
+        self.write_bytes(address, low_bytes(value, 4))
+
+    def write_int64(self, address: int, value: int) -> None:
+        self.write_bytes(address, low_bytes(value, 8))
+
+    write_uint32 = write_int32
+    write_uint64 = write_int64
+
+    def write_float(self, address: int, value: float) -> None:
+        self.write_bytes(address, float_bytes(value))
+
+    def write_double(self, address: int, value: float) -> None:
+        self.write_bytes(address, struct.pack("<d", value))
+
+    # Pages
+
+    @staticmethod
+    def is_valid_pointer(value: int) -> bool:
+        return in_pointer_range(value)
+
+    def is_memory_writable(self, address: int) -> bool:
+        return self.is_memory_range_writable(address, 1)
+
+    def is_memory_range_writable(self, address: int, size: int) -> bool:
+        try:
+            with self._session.lease() as lease:
+                return size > 0 and lease.is_writable(address, size)
+        except MemscopeError:
+            return False
+
+    def virtual_protect(self, address: int, size: int, new_protection: int) -> int:
+        """Returns the former protection of the first page."""
+        with self._session.lease() as lease:
+            return lease.attachment.protect(address, size, new_protection)
+
+    def allocate(self, size: int, executable: bool = False) -> int:
+        """Zeroed memory that lasts until `free` or detach. Raises `MemoryError` if there is none."""
+        with self._session.lease() as lease:
+            try:
+                return lease.attachment.allocate(size, executable=executable)
+            except MemscopeError as error:
+                if error.error is Code.ALLOCATION_FAILED:
+                    raise MemoryError(error.detail) from None
+                raise
+
+    def allocate_near(self, target: int, size: int, executable: bool = True) -> int | None:
+        """The same, within reach of a 32-bit displacement from `target`."""
+        with self._session.lease() as lease:
+            return lease.attachment.allocate_near(target, size, executable=executable)
+
+    def free(self, address: int) -> bool:
+        return _succeeds(self._free, address)
+
+    # Lifecycle
+
+    def switch_process(self, process_name: str, pid: int = 0) -> bool:
+        return _succeeds(self._session.attach, process_name, pid)
+
+    def ensure_attached(self) -> bool:
+        return _succeeds(self._session.reconnect_if_exited) and self._session.current is not None
+
+    def refresh_modules(self) -> bool:
+        return _succeeds(self._session.refresh)
+
+    def detach(self) -> None:
+        self._session.detach()
+
+    def register_on_attach(self, name: str, callback: Callable[["Session"], object]) -> None:
+        self._check_callback_name(name)
+        self._session.on_attach[callback_key(name)] = lambda: callback(self)
+
+    def register_on_detach(self, name: str, callback: Callable[["Session", bool], object]) -> None:
+        self._check_callback_name(name)
+        self._session.on_detach[callback_key(name)] = lambda alive: callback(self, alive)
+
+    @contextmanager
+    def acquire_scan_lease(self) -> Iterator[ScanLease]:
+        """Keeps the generation from ending. Leave soon after `lifecycle_cancel` is set."""
+        try:
+            lease = self._session.lease()
+        except MemscopeError as error:
+            exited = error.error is Code.TARGET_EXITED
+            raise error.recoded(Code.TARGET_CHANGED if exited else Code.PROCESS_NOT_ATTACHED) from None
+        with lease:
+            attachment, handle = lease.attachment, lease.target.process_handle
+            yield ScanLease(lease.generation, attachment.pid, handle, attachment.label, lease.modules, lease.retired)
+
+    def _sole_module(self, name: str) -> Module | None:
+        found = snapshot.find_all(name) if (snapshot := self.module_snapshot) else ()
+        return found[0] if len(found) == 1 else None
+
+    def _free(self, address: int) -> None:
+        with self._session.lease() as lease:
+            lease.attachment.free(address)
+
+
+def callback_key(name: str) -> str:
+    """Keeps extensions' callbacks apart from the server's own."""
+    return f"extension {name}"
+
+
+@contextmanager
+def _failing_with(kind: type[MemscopeError]) -> Iterator[None]:
+    try:
+        yield
+    except MemscopeError as error:
+        raise kind(error.error, error.detail) from None
+
+
+def _succeeds(action: Callable[..., object], *arguments: Any) -> bool:
+    try:
+        action(*arguments)
+    except MemscopeError:
+        return False
+    return True

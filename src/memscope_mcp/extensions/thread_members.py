@@ -1,0 +1,46 @@
+"""The members of `ctx.session` that deal in Win32 thread handles, and so exist on Windows alone."""
+
+from collections.abc import Iterable
+
+from memscope_mcp.session.debug_session import DebugSession
+from memscope_mcp.target import SuspendedThread, ThreadHandles
+
+
+class ThreadMembers:
+    _session: DebugSession
+
+    def create_remote_thread(self, start_address: int) -> int:
+        """Returns a handle for the caller to close."""
+        with self._session.lease() as lease:
+            lease.attachment.check_changeable()
+            return self._handles.create(lease.target, start_address)
+
+    def wait_for_thread(self, handle: int, timeout_ms: int = 5000) -> bool:
+        return self._handles.wait(handle, timeout_ms)
+
+    def close_handle(self, handle: int) -> bool:
+        return self._handles.close(handle)
+
+    def suspend_process_threads(self) -> list[SuspendedThread]:
+        """Leaves out threads that could not be stopped. Any still suspended at detach are resumed then."""
+        with self._session.lease() as lease:
+            lease.attachment.check_changeable()
+            threads = self._handles.suspend_all(lease.target)
+            lease.attachment.at_close("suspended threads", self._handles.resume_all)
+            return threads
+
+    def resume_process_threads(self, threads: Iterable[SuspendedThread]) -> None:
+        self._handles.resume(threads)
+
+    def get_thread_rip(self, handle: int) -> int:
+        return self._handles.instruction_pointer(handle)
+
+    def set_thread_rip(self, handle: int, new_rip: int) -> None:
+        self._session.lease().attachment.check_changeable()
+        self._handles.set_instruction_pointer(handle, new_rip)
+
+    @property
+    def _handles(self) -> ThreadHandles:
+        handles = self._session.host.thread_handles
+        assert handles, "this class is part of the session on Windows alone"
+        return handles

@@ -1,0 +1,97 @@
+"""The prose and the worked recipes of `help`. Tests run every recipe."""
+
+from typing import NamedTuple
+
+EXAMPLE_SETTING = (
+    "(In examples the target is game.exe, pid 1234, and `player` is the address of an object in its heap: "
+    '+0 int32 health 731, +4 float speed 1.5, +8 a pointer to its name, +0x10 the name "Alice", '
+    '+0x20 the UTF-16 title "Chief", +0x30 the floats 1 to 16, +0x70 the double 2.5. '
+    "The exported global `current_player` points to it.)"
+)
+
+
+class Topic(NamedTuple):
+    summary: str
+    text: str
+    recipe: str
+
+
+TOPICS = {
+    "general": Topic(
+        "",
+        "Scripts are Lua 5.4, and globals persist between them. Return a value, or use addResult and print. A function "
+        "that fails usually returns nil, false or {}; getLastError() says why, and the reply's warnings hold the first "
+        "five reasons. Integers are signed 64-bit: show addresses with toHex.",
+        """\
+local base = getModuleBase("game.exe")
+if not base then error(getLastError()) end
+print(fmt("game.exe is at 0x%X", base))
+addResult("base", toHex(base))
+return {magic = readBytesHex(base, 2), size = getModuleSize("game.exe")}""",
+    ),
+    "memory": Topic(
+        "",
+        "Every address may be a number or an expression (help('addresses')). Reads are all or nothing. Writes need "
+        "writable pages and never change a protection. For many fields, one readRaw with string.unpack is fastest.",
+        """\
+-- Follow a global pointer, read the object, and change one field
+local player = readPointer("game.exe!current_player")
+local before = readStruct(player, {health = "int32@0", speed = "float@4", name = "cstring@0x10"})
+assert(writeInteger(player, before.health + 100), getLastError())
+local health, speed = string.unpack("<i4f", readRaw(player, 8))
+return {name = before.name, health = health, speed = speed}""",
+    ),
+    "module_scan": Topic(
+        "",
+        "Scans search modules only, unless options.scope says otherwise: {kind='process'} is all memory, heap too; "
+        "{kind='modules', names={...}}; {kind='range', start=, end_exclusive=}. A scope may have filters={memory_types="
+        "{'image','mapped','private'}, executable=, writable= ('required' or 'forbidden'), sections={'.text'}}. Other "
+        "options: mode ('addresses', 'first', 'count'), max_matches (100, up to 5000; to count, 5000, up to 100000), "
+        "timeout_ms, diagnostics. Hits are a sequence of addresses with a key metadata; a search was complete only if "
+        "metadata.status.termination is 'scope_exhausted' and read_gaps_detected is false.",
+        """\
+-- From a name on the screen to a static pointer that leads to its object
+local names = assert(scanString("Alice", {scope = {kind = "process", filters = {writable = "required"}}}))
+local found = {}
+for _, name in ipairs(names) do
+  local object = name - 0x10
+  for _, holder in ipairs(assert(scanPointer(object))) do
+    found[#found + 1] = {pointer = formatAddress(holder), health = readInteger(object)}
+  end
+end
+return found""",
+    ),
+    "process": Topic(
+        "",
+        "attach switches the whole server, its other tools included. A function with an optional pid looks at the "
+        "attached process without one, and needs no attachment with one.",
+        """\
+-- Attach, and add up the writable private memory
+local found = getProcessList("game.exe")[1]
+assert(attach(found.pid), getLastError())
+local bytes = 0
+for _, region in ipairs(getMemoryRegions("RW", 100000)) do
+  if region.type == "MEM_PRIVATE" then bytes = bytes + region.size end
+end
+return {path = getProcessInfo().path, threads = #getThreads(), private_kib = bytes // 1024}""",
+    ),
+    "addresses": Topic(
+        "The expressions that every tool and function takes for an address",
+        "0x1F00 is hex and 4096 decimal; 7FF71C2D3E40, 1A2Bh and 00401000 are hex too. game.exe or game is a module's "
+        "base, and game.exe!name one of its exports. There are +, -, * and parentheses, and [x] is the pointer stored "
+        'at x. With a quoted module, as in Cheat Engine\'s "game.exe"+1000, all bare numbers are hex.',
+        """\
+local health = getAddress("[game.exe!current_player]+0")
+return {at = toHex(health), value = readInteger(health), name = readString("[[game.exe!current_player]+8]")}""",
+    ),
+    "scripts": Topic(
+        "Saving a script to run again",
+        "Write NAME.lua into the scripts_dir that attach returns, starting with `-- what it does`. The scripts tool "
+        "lists and runs such files; its args object arrives as the global table args.",
+        """\
+-- Sets the player's health to args.health
+local player = assert(readPointer("game.exe!current_player"), "no player yet")
+writeInteger(player, args.health or 1000)
+return readInteger(player)""",
+    ),
+}

@@ -1,0 +1,69 @@
+-- The Lua side of calls between the server and scripts.
+local checkpoint = ...
+
+local error, load, next, pcall, rawget, tostring, type = error, load, next, pcall, rawget, tostring, type
+local format, match, concat, sort, pack = string.format, string.match, table.concat, table.sort, table.pack
+local getinfo, metatable_of = debug.getinfo, debug.getmetatable
+
+local bridge = { rawget = rawget, rawset = rawset, tostring = tostring }
+
+-- A server function returns this and a message in order to raise. A Python exception would arrive as userdata.
+local function RAISE() end
+bridge.RAISE = RAISE
+
+local function returned(first, ...)
+  if first ~= RAISE then return first, ... end
+  checkpoint()
+  local message = ...
+  if not message then error("not enough memory", 0) end
+  error(message, 2)
+end
+
+function bridge.wrap(call, shortcut)
+  if not shortcut then return function(...) return returned(call(...)) end end
+  return function(...)
+    local value = shortcut((...))
+    if value then return value end
+    return returned(call(...))
+  end
+end
+
+function bridge.identity(value) return format("%p", value) end
+function bridge.get(table, key) return table[key] end
+function bridge.set(table, key, value) table[key] = value end
+
+local function describe(problem)
+  if type(problem) ~= "table" or rawget(metatable_of(problem) or bridge, "__tostring") then return tostring(problem) end
+  local fields = {}
+  for key, value in next, problem do fields[#fields + 1] = tostring(key) .. " = " .. tostring(value) end
+  sort(fields)
+  return "{" .. concat(fields, ", ") .. "}"
+end
+
+-- An error from a library function that is wrapped here names the wrapper's line; give the script's instead.
+local function message_of(problem)
+  local described, text = pcall(describe, problem)
+  if not described then return "an error object that cannot be shown" end
+  local rest = match(text, "^memscope:%d+: (.*)")
+  for level = 2, rest and 100 or 0 do
+    local frame = getinfo(level, "Sl")
+    if not frame then break end
+    if frame.currentline > 0 and frame.short_src ~= "memscope" then
+      return frame.short_src .. ":" .. frame.currentline .. ": " .. rest
+    end
+  end
+  return rest or text
+end
+
+-- The server calls xpcall(run, message_of, ...) itself, so that nothing of ours has to run after a stop.
+bridge.message_of = message_of
+
+function bridge.run(source, name, globals, outcome)
+  local chunk, problem = load(source, name, "t", globals)
+  if not chunk then error(problem, 0) end
+  outcome.values = pack(chunk())
+end
+
+function bridge.call(callee, ...) return pack(callee(...)) end
+
+return bridge

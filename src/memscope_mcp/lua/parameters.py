@@ -1,0 +1,131 @@
+"""The kinds of parameter that a declared function can have, and how each is read from a Lua value."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, Union, get_args, get_origin
+
+from memscope_mcp.address import parse_offset
+from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.lua.plain import Flattener
+from memscope_mcp.lua.plugin_values import without_proxy
+from memscope_mcp.lua.state import State, type_name
+
+WORD = (1 << 64) - 1
+
+
+class Scene(Protocol):
+    """What reading an argument may need."""
+
+    @property
+    def state(self) -> State: ...
+
+    def resolve(self, expression: str) -> int: ...
+
+
+def wrong_type(wanted: str, value: Any) -> MemscopeError:
+    given = quoted(value.decode(errors="replace")) if isinstance(value, bytes) else type_name(value)
+    return MemscopeError(
+        Code.INVALID_ARGUMENT, f"expected {wanted}, got {value if isinstance(value, float) else given}"
+    )
+
+
+def to_integer(value: Any, _scene: object = None) -> int:
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return int(value)
+    if isinstance(value, bytes) and (number := parse_offset(value.decode(errors="replace"), plain=True)) is not None:
+        return number
+    raise wrong_type("an integer", value)
+
+
+def to_address(value: Any, scene: Scene) -> int:
+    if isinstance(value, bytes):
+        return scene.resolve(value.decode(errors="replace"))
+    if type(value) is int or (isinstance(value, float) and -(1 << 63) <= value <= WORD):
+        return int(value) & WORD
+    raise wrong_type("an address", value)
+
+
+def to_number(value: Any, _scene: object = None) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise wrong_type("a number", value) from None
+
+
+def _text(value: Any, _scene: Scene) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if type(value) in (int, float):
+        return str(value)
+    raise wrong_type("a string", value)
+
+
+def _data(value: Any, scene: Scene) -> Any:
+    try:
+        return Flattener(scene.state).convert(value, "it")
+    except MemscopeError as error:
+        raise error.recoded(Code.INVALID_ARGUMENT) from None
+
+
+def _byte_list(value: Any, scene: Scene) -> bytes:
+    if isinstance(items := without_proxy(value), list):
+        return bytes(to_integer(item) & 0xFF for item in items)
+    if type_name(value) != "table":
+        raise wrong_type("a table of bytes", value)
+    scene.state.settings.max_byte_table.check(len(value), "A byte table")
+    data, filled = bytearray(len(value)), 0
+    for index, item in value.items():
+        if type(index) is int:
+            if not 1 <= index <= len(data):
+                break
+            data[index - 1] = (item if type(item) is int else to_integer(item)) & 0xFF
+            filled += 1
+    else:
+        if filled == len(data):
+            return bytes(data)
+    raise MemscopeError(Code.INVALID_ARGUMENT, "the bytes must have the indices 1 to n, with no holes")
+
+
+def _surplus(_value: Any, _scene: Scene) -> None:
+    raise MemscopeError(Code.INVALID_ARGUMENT, "there are too many arguments; options go in one table")
+
+
+Address: TypeAlias = Annotated[int, to_address]  # a number or an address expression
+Integer: TypeAlias = Annotated[int, to_integer]
+Number: TypeAlias = Annotated[float, to_number]
+Flag: TypeAlias = Annotated[bool, lambda value, _: bool(value)]
+Text: TypeAlias = Annotated[str, _text]
+Data: TypeAlias = Annotated[Any, _data]  # tables as lists and dicts
+ByteList: TypeAlias = Annotated[bytes, _byte_list]
+Value: TypeAlias = Annotated[Any, lambda value, _: value]  # as it is: strings are bytes
+Surplus: TypeAlias = Annotated[None, _surplus]  # for a function that refuses more arguments, where others ignore them
+
+
+class Parameter(NamedTuple):
+    name: str
+    read: Callable[[Any, Scene], Any]
+    default: Any  # for nil too
+    nullable: bool
+    variadic: bool
+
+    @property
+    def required(self) -> bool:
+        return self.default is inspect.Parameter.empty and not self.variadic
+
+    def __str__(self) -> str:
+        if self.variadic or self.required:
+            return "..." if self.variadic else self.name
+        if self.default is None:
+            return f"{self.name}?"
+        return f"{self.name}={hex(self.default) if self.default > 0xFFFF else str(self.default).lower()}"
+
+
+def parameters_of(method: Callable[..., Any]) -> tuple[Parameter, ...]:
+    parameters = []
+    for name, parameter in list(inspect.signature(method, eval_str=True).parameters.items())[1:]:
+        nullable = get_origin(parameter.annotation) is Union
+        kind = get_args(parameter.annotation)[0] if nullable else parameter.annotation
+        variadic = parameter.kind is parameter.VAR_POSITIONAL
+        parameters.append(Parameter(name, kind.__metadata__[0], parameter.default, nullable, variadic))
+    return tuple(parameters)

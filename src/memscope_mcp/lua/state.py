@@ -1,0 +1,199 @@
+"""One Lua 5.4 state, and values on their way into it."""
+
+from collections.abc import Callable
+from importlib.resources import files
+from itertools import islice
+from typing import Any, NamedTuple
+
+from lupa.lua54 import LuaError, LuaMemoryError, LuaRuntime, lua_type
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.settings import MIB, Settings
+
+OUT_OF_MEMORY = "not enough memory"  # Lua's own message
+NATIVE_PATTERN_STEPS = 3e7  # about a tenth of a second
+_HEADROOM = 8 * MIB
+_SLACK = 256 << 10
+_BYTES_PER_ENTRY = 100  # while a table doubles
+
+
+class ByteTable(NamedTuple):
+    """Bytes that reach Lua as a sequence of integers, not as a string."""
+
+    data: bytes
+
+
+class Services(NamedTuple):
+    """What the standard library needs from the server."""
+
+    must_stop: Callable[[], bool]
+    write_output: Callable[[bytes], None]
+    exit: Callable[[int], None]
+    environment_read: Callable[[], None]
+
+
+class LuaFailureError(RuntimeError):
+    """Lua code that the server called has raised."""
+
+
+def type_name(value: Any) -> str:
+    """What Lua's `type` says of a value that came from Lua."""
+    simple = {type(None): "nil", bool: "boolean", int: "number", float: "number", bytes: "string"}
+    return simple.get(type(value)) or lua_type(value) or "userdata"
+
+
+def is_lua_object(value: Any) -> bool:
+    return lua_type(value) is not None
+
+
+def _no_attributes(_object: object, _name: object, _is_setting: bool) -> str:
+    raise AttributeError("Lua cannot look into the server's objects")
+
+
+class State:
+    """Strings cross as bytes.
+
+    If an allocation fails while Python is pushing a value, lupa unwinds through its own frames and the process dies.
+    So whatever makes Lua allocate from Python calls `reserve` first.
+    """
+
+    def __init__(self, settings: Settings, services: Services, pattern_steps: float = NATIVE_PATTERN_STEPS) -> None:
+        self.settings = settings
+        self._ceiling = 0
+        self._runtime: Any = LuaRuntime(
+            encoding=None,
+            register_eval=False,
+            register_builtins=False,
+            unpack_returned_tuples=True,
+            attribute_filter=_no_attributes,
+            max_memory=0,
+        )
+        # Each table that Python is handed takes a slot in the registry; make the slots now.
+        [self._runtime.table() for _ in range(1000)]
+        self._xpcall = self._runtime.eval(b"xpcall")  # Lua's own, before it is wrapped
+        checkpoint, self._begin_run, self._clear_hook = self._load("interrupt", services.must_stop)
+        self._bridge = {name.decode(): value for name, value in self._load("bridge", checkpoint).items()}
+        self._load("patterns", checkpoint, pattern_steps)
+        self.globals = self._load("library", settings.read_only, checkpoint, *services[1:])
+        self.raise_marker = self._bridge["RAISE"]
+
+    def define(self, name: str, call: Callable[..., Any], shortcut: Callable[[Any], Any] | None) -> None:
+        self.rawset(self.globals, name, self.function(call, shortcut))
+
+    def function(self, call: Callable[..., Any], shortcut: Callable[[Any], Any] | None = None) -> Any:
+        return self.helper("wrap", call, shortcut)
+
+    def execute(self, source: bytes, name: str) -> tuple[list[Any], str | None]:
+        """Runs a chunk under the hook and the heap limit. Returns its values, or its error's text."""
+        outcome = self._runtime.table()
+        arguments = (self._bridge["run"], self._bridge["message_of"], source, b"=" + name.encode(errors="replace"))
+        limit = self.settings.max_lua_heap.value
+        if self._runtime.get_memory_used() > limit // 2:
+            self._runtime.gccollect()
+        self._begin_run()
+        # Even with a full heap, a script that frees it must be able to start.
+        self._set_ceiling(max(limit, min(self._runtime.get_memory_used(), limit + 2 * _HEADROOM) + _SLACK))
+        try:
+            status = self._xpcall(*arguments, self.globals, outcome)
+        except LuaError as error:
+            status = (False, (OUT_OF_MEMORY if isinstance(error, LuaMemoryError) else str(error)).encode())
+        finally:
+            self._set_ceiling(0)
+            self._clear_hook()
+        if status is True:
+            return unpacked(outcome[b"values"]), None
+        return [], status[1].decode(errors="backslashreplace") if isinstance(status[1], bytes) else str(status[1])
+
+    def helper(self, name: str, *arguments: Any) -> Any:
+        """Calls a function of bridge.lua with values that are Lua's already."""
+        self.reserve(_size_of(arguments))
+        try:
+            return self._bridge[name](*arguments)
+        except LuaMemoryError:
+            raise self.heap_full() from None
+        except LuaError as error:
+            message = error.args[0].encode("latin-1", "replace").decode(errors="replace") if error.args else ""
+            raise LuaFailureError(message.partition("\nstack traceback:")[0]) from None
+
+    def rawget(self, table: Any, key: Any) -> Any:
+        return self.helper("rawget", table, self.to_lua(key))
+
+    def rawset(self, table: Any, key: Any, value: Any) -> None:
+        self.helper("rawset", table, self.to_lua(key), value)
+
+    def to_lua(self, value: Any, depth: int = 0) -> Any:
+        """Lists and dicts become tables, and unsigned integers the signed ones with the same bits."""
+        if isinstance(value, int) and not isinstance(value, bool):
+            if not -(1 << 63) <= value < 1 << 64:
+                raise integer_too_wide()
+            return int(value) - (1 << 64) if value >> 63 == 1 else int(value)
+        if isinstance(value, str):
+            return encode_text(value)
+        if isinstance(value, ByteTable):
+            self.reserve(32 * len(value.data))
+            return self._runtime.table_from(iter(value.data))
+        if not isinstance(value, list | dict):
+            return value
+        if depth >= self.settings.max_nesting.value:
+            raise self.settings.max_nesting.exceeded("The nesting of a value")
+        pairs = value.items() if isinstance(value, dict) else enumerate(value, 1)
+        return self.table({self.to_lua(key): self.to_lua(item, depth + 1) for key, item in pairs})
+
+    def table(self, entries: dict[Any, Any]) -> Any:
+        """A table of keys and values that are Lua's already."""
+        self.reserve(_size_of(entries) + _size_of(entries.values()))
+        return self._runtime.table_from(entries)
+
+    def entries(self, table: Any, most: int | None = None) -> list[tuple[Any, Any]]:
+        """A table's own keys and values, whatever its metatable says."""
+        entries = []
+        for entry in islice(table.items(), most):
+            entries.append(entry)
+            if not len(entries) & 0xFF:  # the tables among them each take a slot in the registry
+                self.reserve(64 * len(entries))
+        return entries
+
+    def outgoing(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Lua's values, once there is room to return them."""
+        self.reserve(_size_of(values))
+        return values
+
+    def reserve(self, size: int) -> None:
+        if self._ceiling and self._runtime.get_memory_used() + size + _SLACK > self._ceiling:
+            self._runtime.gccollect()
+            needed = self._runtime.get_memory_used() + size
+            if needed > self.settings.max_lua_heap.value + _HEADROOM:
+                raise self.heap_full()
+            self._set_ceiling(max(self._ceiling, needed + 4 * _SLACK))
+
+    def heap_full(self) -> MemscopeError:
+        return self.settings.max_lua_heap.exceeded("Lua's heap, with the globals of earlier scripts,")
+
+    def _set_ceiling(self, size: int) -> None:
+        self._ceiling = size
+        self._runtime.set_max_memory(size)
+
+    def _load(self, name: str, *arguments: Any) -> Any:
+        source = (files(__package__) / f"{name}.lua").read_bytes()
+        return self._runtime.execute(source, *arguments, name=b"=memscope")
+
+
+def unpacked(packed: Any) -> list[Any]:
+    """The values of a `table.pack`."""
+    entries = dict(packed.items())
+    return [entries.get(index) for index in range(1, entries[b"n"] + 1)]
+
+
+def encode_text(text: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")  # undoes the decoding of a binary string
+    except UnicodeEncodeError:
+        return text.encode(errors="replace")
+
+
+def integer_too_wide() -> MemscopeError:
+    return MemscopeError(Code.EXECUTION_ERROR, "An integer does not fit Lua's 64 bits.")
+
+
+def _size_of(values: Any) -> int:
+    return sum(_BYTES_PER_ENTRY + (len(value) if type(value) is bytes else 0) for value in values)

@@ -1,0 +1,99 @@
+"""Every example and recipe of `help` runs against a real process, and the reference page shows them."""
+
+import struct
+
+import pytest
+
+from devtools.reference import PAGE, core_declarations, reference
+from memscope_mcp.extensions.topics import TOPICS
+from tests.support.child import TARGET, Child, copy_as
+
+DECLARATIONS = [row for _, declarations in core_declarations().values() for row in declarations]
+FITS = """
+local function fits(actual, expected)
+  if type(expected) ~= "table" or type(actual) ~= "table" then return actual == expected end
+  for key, value in pairs(expected) do
+    if not fits(actual[key], value) then return false end
+  end
+  return #actual == #expected
+end
+"""
+
+
+class Game:
+    def __init__(self, server, child):
+        self.server, self.child = server, child
+        self.player = player = child.map()
+        fields = (731, 1.5, player + 0x10, b"Alice", "Chief".encode("utf-16-le"), *range(1, 17), 2.5)
+        self.bytes = struct.pack("<ifQ16s16s16fd", *fields)
+        child.poke(child.own_symbol("current_player"), struct.pack("<Q", player))
+
+    def run(self, script):
+        self.child.poke(self.player, self.bytes)
+        self.server.ok("attach", pid=self.child.pid)
+        script = script.replace("1234)", f"{self.child.pid})").replace(" 1234", f" {self.child.pid}")
+        script = script.replace("game.exe", self.child.name).replace("GAME.EXE", self.child.name.upper())
+        return self.server.lua(f"local player = {self.player}\n{script}")
+
+
+@pytest.fixture(scope="module")
+def game(shared_server, tmp_path_factory):
+    # A name of its own, because the examples attach by name.
+    folder = tmp_path_factory.mktemp("game")
+    with Child(copy_as(TARGET, folder / f"g{id(folder):x}.exe")) as child:
+        yield Game(shared_server, child)
+
+
+@pytest.mark.parametrize("declaration", DECLARATIONS, ids=lambda row: row.names[0])
+def test_example(game, declaration):
+    *statements, last = declaration.example.splitlines()
+    expression, _, expected = last.partition(" --> ")
+    assert f"{declaration.names[0]}(" in declaration.example
+    assert declaration.description.endswith((".", '."'))
+    check = f"fits(actual, {expected})" if expected else "actual ~= nil"
+    for alias in declaration.names:
+        script = "\n".join([FITS, *statements, f"local actual = {expression}", f"return {{{check}, actual}}"])
+        verdict = game.run(script.replace(f"{declaration.names[0]}(", f"{alias}("))
+        assert verdict[0] is True, verdict
+
+
+RECIPE_RESULTS = {
+    "general": lambda result, _: result["magic"] in ("4D 5A", "7F 45") and result["size"] > 0,
+    "memory": lambda result, _: result == {"name": "Alice", "health": 831, "speed": 1.5},
+    "module_scan": lambda result, name: (
+        [(row["health"], row["pointer"].split("+")[0]) for row in result] == [(731, name)]
+    ),
+    "process": lambda result, name: result["path"].endswith(name) and result["threads"] > 0 < result["private_kib"],
+    "addresses": lambda result, _: (result["value"], result["name"]) == (731, "Alice"),
+    "scripts": lambda result, _: result == 1000,
+}
+
+
+@pytest.mark.parametrize("topic", TOPICS)
+def test_recipe(game, topic):
+    recipe = game.server.lua(f"return help('{topic}')").partition("Recipe:\n")[2]
+    result = game.run(recipe)
+    assert RECIPE_RESULTS[topic](result, game.child.name), result
+
+
+def test_the_instructions_lead_to_every_function(shared_server):
+    assert "return help()" in shared_server.client.instructions
+    index = shared_server.lua("return help()").split()
+    rows = shared_server.lua("return listLuaFunctions()")
+    pages = shared_server.lua(
+        "local t = {} for i, f in ipairs(listLuaFunctions()) do t[i] = help(f.name):sub(1, 99) end return t"
+    )
+    for row, page in zip(rows, pages, strict=True):
+        assert row["name"] in index
+        assert page.startswith(f"{row['name']}(")
+
+
+def test_help_forgives_and_searches(shared_server):
+    assert shared_server.lua("return help('READINTEGER')").startswith("readInteger(address)")
+    assert "Did you mean 'readInteger'" in shared_server.lua("return help('readIntger')")
+    assert "readWideString(" in shared_server.lua("return help('utf-16')")
+    assert "'readInteger'" in shared_server.fails("LUA_ERROR", "lua", script="readInt32(0)")["hint"]
+
+
+def test_the_reference_page_is_up_to_date():
+    assert PAGE.read_text(encoding="utf-8") == reference(), "run: python dev.py docs"
