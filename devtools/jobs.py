@@ -90,6 +90,8 @@ def _platforms(only: str | None, *groups: str) -> list[Platform]:
 
 
 def _start(platform: Platform, *arguments: str) -> "subprocess.Popen[bytes]":
+    if platform.system != sys.platform:
+        wine.wake()
     # Pipes for all three streams: Wine gives a Windows program no usable handle for a file or a terminal.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     environment = {**platform.environment, "PYTHONUNBUFFERED": "1"}

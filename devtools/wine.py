@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -33,6 +34,12 @@ def environment() -> dict[str, str]:
 
 def python() -> list[str]:
     return [_wine(), str(PYTHON_HOME / "python.exe")]
+
+
+def wake() -> None:
+    """Starts the prefix's own processes, which would otherwise hold on to the next program's pipes and write to them."""
+    nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    subprocess.run([_wine(), "cmd", "/c", "exit"], env=environment(), **nowhere)
 
 
 def windows_path(path: Path) -> str:

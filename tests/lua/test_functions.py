@@ -71,6 +71,7 @@ def test_general(shared_server):
             ("safeIsZero(false)", True),
         ),
         *(("safeInt(-1)", None, "VALUE_OUT_OF_RANGE"), ("safeInt(nil)", None, bad), ("listLuaFunctions('nobody')", [])),
+        ("fmt('%*d|%.*f', 3, 1, 1, 0.25)", "  1|0.2"),
         ("getCapabilities().wrappers.tool_count", 11),
     ]
     check(shared_server, cases)
@@ -95,6 +96,7 @@ def test_reads(server, child):
         ),
         *(("readString(edge)", "a\ufffd"), ("readString(edge, 1)", "a"), ("readString(0)", None, failed)),
         *(("readWideString(wide)", "😀!"), ("readIntegerSafe(high + 4)", None, "VALUE_OUT_OF_RANGE")),
+        ("readPointer(high, nil) < 0", True),
         ("readPointerArray(high, 2)", {"2": 0x10000}),
         (
             "readStruct(high + 8, {a = 'UINT64@-8', b = 'ptr@0x0', c = 'bool@1'})",
@@ -179,6 +181,10 @@ def test_scans(server, child):
             ("#scanPointer(0x1234567890, {scope = scope})", 0),
             ("scanPointer('0x1234567890', {scope = scope, alignment = 4})[1]", block + 3004),
         ),
+        (
+            "#AOBScan('07 00', {scope = rawset(scope, 'filters', {})})",
+            1,
+        ),
         ("scanString('é', {scope = scope, encoding = 'utf-8'})[1]", block + 3020),
         (
             "AOBScanMany({{key = 'a', pattern = '07'}, {key = 'b', pattern = '08'}}, {scope = scope})",
@@ -197,12 +203,12 @@ def test_scans(server, child):
         ("AOBScan('00', {limit = 1})", "INVALID_ARGUMENT", "options.limit"),
         ("AOBScan('00', {max_matches = 5001})", "INVALID_ARGUMENT", "options.max_matches"),
         ("AOBScan('00', 5)", "INVALID_ARGUMENT", "options"),
-        ("AOBScan('00', {}, 5)", "INVALID_ARGUMENT", "surplus"),
-        ("AOBScan('00', {scope = {kind = 'modules', names = {'none'}}})", "MODULE_NOT_FOUND", "options.scope.names[0]"),
-        ("scanString('é')", "INVALID_PATTERN", "text"),
-        ("scanString('')", "INVALID_PATTERN", "text"),
+        ("AOBScan('00', {}, 5)", "INVALID_ARGUMENT", "options"),
+        ("AOBScan('00', {scope = {kind = 'modules', names = {'none'}}})", "MODULE_NOT_FOUND", "options.scope.names"),
+        ("scanString('é')", "INVALID_ARGUMENT", "text"),
+        ("scanString('')", "INVALID_ARGUMENT", "text"),
         ("scanPointer(0)", "INVALID_ARGUMENT", "target"),
-        ("scanPointer('none.dll+1')", "MODULE_NOT_FOUND", "target"),
+        ("scanPointer('none.dll+1')", "INVALID_ARGUMENT", "target"),
         ("AOBScanMany({})", "INVALID_ARGUMENT", "patterns"),
     ]:
         hits, error = server.ok("lua", script=f"return {call}")["results"]["return"]
@@ -234,7 +240,8 @@ def test_inquiries_need_no_attachment(shared_server, monkeypatch, tmp_path):
 
 def test_failure_values_while_detached(shared_server):
     shared_server.call("lua", script="detach()")
-    nil = "readInteger(0x10000) getModuleBase('a') getAddress('a.dll') getProcessInfo() getAttachedProcess() getRegionInfo(0)"
+    nil = "readInteger(0x10000) getModuleBase('a') getAddress('a.dll')"
+    nil += " getProcessInfo() getAttachedProcess() getRegionInfo(0)"
     empty = "readBytes(0x10000,1) readIntArray(0x10000,1) getModules() getThreads() getEnvironment() getMemoryRegions()"
     groups = ((nil, None), (empty, []), ("writeByte(0x10000,1) isWritableMemory(0x10000) detach()", False))
     check(shared_server, [(call, value, "NOT_ATTACHED") for calls, value in groups for call in calls.split()])

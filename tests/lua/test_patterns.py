@@ -53,6 +53,7 @@ def test_agrees_with_lua(seed):
             rng.choice([None, None, 0, 2, -3, 20]),
             rng.choice([b"", b"<%0>", b"%1%%", b"%2", b"%"]),
         )
-        assert ours(*trial) == (expected := native(*trial)), trial
+        expected = native(*trial)
+        assert ours(*trial) == expected, trial
         matched += expected.startswith(b"number")
     assert matched > 200

@@ -21,7 +21,7 @@ RUNAWAYS = {
     "old coroutine": "earlier()",
     "__gc": f"setmetatable({{}}, {{__gc = {SPIN}}}) collectgarbage() collectgarbage()",
     "__gc by debug": f"debug.setmetatable({{}}, {{__gc = {SPIN}}}) collectgarbage() collectgarbage()",
-    "__gc replaced": f"local m = {{__gc = true}} setmetatable({{}}, m) m.__gc = {SPIN} collectgarbage() collectgarbage()",
+    "__gc replaced": f"local m = {{__gc = true}} setmetatable({{}}, m) m.__gc = {SPIN} collectgarbage()",
     "__close": f"do {CLOSING} end",
     "__close after a stop": f"{CLOSING} {LOOP}",
     "__close in a coroutine": f"coroutine.wrap(function() {CLOSING} {LOOP} end)()",

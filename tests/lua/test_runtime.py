@@ -106,6 +106,10 @@ def test_long_hex_literals(shared_server):
     assert "_warning" not in shared_server.ok("lua", script="return '0x7FF6A0001000' -- 0x7FF6A0001000")
 
 
+def test_pasted_characters_are_named(shared_server):
+    assert "no-break space" in shared_server.fails("LUA_ERROR", "lua", script="return\u00a01")["hint"]
+
+
 def test_exit_ends_the_script_alone(shared_server):
     reply = shared_server.ok("lua", script="setResult(1) pcall(os.exit) setResult(2)")
     assert reply["results"] == {"value": 1}
@@ -167,4 +171,4 @@ def test_the_standard_library_behaves_as_usual(lua, tmp_path):
 
 @pytest.mark.parametrize("timeout", [0, -1, "NaN"])
 def test_a_timeout_must_be_positive(shared_server, timeout):
-    shared_server.fails("INVALID_ARGUMENT", "lua", script="return 1", timeout=timeout)
+    assert shared_server.fails("TIMEOUT", "lua", script="print(1)", timeout=timeout)["output"] == []

@@ -40,17 +40,20 @@ return {"py": lambda source, *a: eval(source, {**names, "a": a})}
 """
 MEMBERS = """
 def on_process_attached(self, session):
-    events.append(["attached", session is self.ctx.session, session.pid, outcome(lambda: len(self.ctx.table_factory()))])
+    table = outcome(lambda: len(self.ctx.table_factory()))
+    events.append(["attached", session is self.ctx.session, session.pid, table])
 
 def on_process_detaching(self, session, process_alive):
-    events.append(["detaching", process_alive, outcome(lambda: len(session.read_bytes(next(iter(session.modules.values()))["base"], 2)))])
+    base = session.module_snapshot.ordered_by_base[0].base
+    events.append(["detaching", process_alive, outcome(lambda: len(session.read_bytes(base, 2)))])
 """
 
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    raising = "def on_process_attached(self, *_):\n    raise SystemExit('a bad callback')\non_process_detaching = on_process_attached"
+    raising = "def on_process_attached(self, *_):\n    raise SystemExit('a bad callback')\n"
+    raising += "on_process_detaching = on_process_attached"
     write_plugin(home, "a_raises", members=raising)
     write_plugin(home, "probe", REGISTER, top=TOP, members=MEMBERS)
     write_plugin(home, "z_farewell", members=FAREWELL)
@@ -74,7 +77,8 @@ def test_arguments(shared_server):
     assert kinds == ["NoneType", "bool", "int", "float", "str", "bytes"]
     assert shared_server.lua("return py('a[0]', '\\xff\\0') == '\\xff\\0', py('a[0] + \"!\"', 'é')") == [True, "é!"]
     assert py(shared_server, "a[0](2, 'é')", "function(n, s) return n * 2, s .. s end") == [4, "éé"]
-    source = "[a[0][1], a[0].name, a[0]['none'], len(a[0]), a[0].inner.x, sorted(map(str, a[0].keys())), dict(a[0].inner.items())]"
+    source = "[a[0][1], a[0].name, a[0]['none'], len(a[0]), a[0].inner.x, "
+    source += "sorted(map(str, a[0].keys())), dict(a[0].inner.items())]"
     expected = [5, "é", None, 2, 1, ["1", "2", "inner", "name"], {"x": 1}]
     assert py(shared_server, source, "{5, 6, name = 'é', inner = {x = 1}}") == expected
     assert shared_server.lua("local t = {} py('setattr(a[0], \"k\", \"v\")', t) return t.k, py('a[0]', t) == t") == [
@@ -126,7 +130,8 @@ def test_lifecycle(shared_server, spawn, unique):
     assert (died[:2], died[2].split()[:2]) == (["detaching", False], ["TARGET_EXITED", "MemoryReadError"])
     assert (reconnected, detached) == (["attached", True, second.pid, 0], ["detaching", True, 2])
     assert "a bad callback" in shared_server.stderr()
-    state = "[s.pid, s.target_process, s.pm, s.attachment_state.value, s.attachment_generation, s.modules, s.module_snapshot]"
+    state = "[s.pid, s.target_process, s.pm, s.attachment_state.value, "
+    state += "s.attachment_generation, s.modules, s.module_snapshot]"
     assert py(shared_server, state) == [0, unique, None, "detached", 0, {}, None]
     assert "RuntimeError" in py(shared_server, "outcome(s.read_int32, 0)")
     assert py(shared_server, "outcome(leased, s)").startswith("PROCESS_NOT_ATTACHED")
@@ -164,10 +169,12 @@ def test_reads_and_writes(server, child):
     block, edge = child.map(), child.place_before_a_hole(b"a\xff")
     py(
         server,
-        f"[s.write_byte({block}, 0x1FF), s.write_uint32({block + 4}, -2), s.write_float({block + 8}, 1.5), s.write_int64({block + 16}, -1)]",
+        f"[s.write_byte({block}, 0x1FF), s.write_uint32({block + 4}, -2), "
+        f"s.write_float({block + 8}, 1.5), s.write_int64({block + 16}, -1)]",
     )
     assert child.peek(block, 24) == struct.pack("<B3xif4xq", 255, -2, 1.5, -1)
-    reads = f"[s.read_int32({block + 4}), s.read_uint32({block + 4}), s.read_float({block + 8}), hex(s.read_ptr({block + 16}))]"
+    reads = f"[s.read_int32({block + 4}), s.read_uint32({block + 4}), "
+    reads += f"s.read_float({block + 8}), hex(s.read_ptr({block + 16}))]"
     assert py(server, reads) == [-2, 2**32 - 2, 1.5, "0x" + "f" * 16]
     assert py(server, f"[s.read_string({edge}), s.read_string(0)]") == ["a\ufffd", ""]
     assert py(server, f"outcome(s.read_bytes, {edge}, 3)") == "READ_ERROR MemoryReadError MemscopeError RuntimeError"
@@ -207,7 +214,8 @@ def test_thread_handles_exist_on_windows_alone(server, child):
         rip = "s.get_thread_rip((t := s.suspend_process_threads())[0].handle)"
         before, _, after, _ = py(
             server,
-            f"[r := {rip}, s.set_thread_rip(t[0].handle, r), s.get_thread_rip(t[0].handle), s.resume_process_threads(t)]",
+            f"[r := {rip}, s.set_thread_rip(t[0].handle, r), "
+            "s.get_thread_rip(t[0].handle), s.resume_process_threads(t)]",
         )
         assert before == after > 0x10000
         server.lua("py('len(s.suspend_process_threads())') detach()")

@@ -235,8 +235,8 @@ def test_refusals_name_their_field(server, child):
         *(("INVALID_SCOPE", "scope.start", {"scope": bounds(start, 9)}) for start in (None, 1.0, "0x", -1)),
         *(("INVALID_SCOPE", "scope.end_exclusive", {"scope": bounds(5, end)}) for end in (5, (1 << 47) + 1)),
         ("MODULE_NOT_FOUND", "scope.start", {"scope": bounds("none.dll+1", 9)}),
-        ("MODULE_NOT_FOUND", "scope.names[1]", {"scope": modules(child.name, "none.dll")}),
-        ("SECTION_NOT_FOUND", "scope.filters.sections[0]", {"scope": modules(child.name, sections=[".none"])}),
+        ("MODULE_NOT_FOUND", "scope.names", {"scope": modules(child.name, "none.dll")}),
+        ("SECTION_NOT_FOUND", "scope.filters.sections", {"scope": modules(child.name, sections=[".none"])}),
     ]:
         assert server.fails(code, "scan", **{"pattern": "00", **arguments})["field"] == field, arguments
     for cursor in ("", "abc", "é", 5, "A" * 70_000):

@@ -80,7 +80,7 @@ class Engine:
         threading.Thread(target=self._watch, args=(run, token), name="lua-watchdog", daemon=True).start()
         try:
             if math.isnan(timeout) or timeout <= 0:
-                raise MemscopeError(Code.INVALID_ARGUMENT, f"timeout must be above 0 seconds, not {timeout:g}.")
+                raise MemscopeError(Code.TIMEOUT, f"A timeout of {timeout:g} s leaves no time; it must be above 0.")
             results = self._evaluate(interpreter, run, source, name, args or {})
         except MemscopeError as error:
             raise error.recoded(error.error, **run.report()) from None
@@ -115,6 +115,9 @@ class Engine:
             return MemscopeError(run.raised[1], problem)
         if missing := re.search(r"attempt to call a nil value \(global '(\w+)'\)", problem):
             hint = f"{suggestion(missing[1], self.functions, 3)} help() lists the functions.".strip()
+            return MemscopeError(Code.LUA_ERROR, problem, hint=hint)
+        if re.search(r"near '<\\\d{3}>'", problem):
+            hint = "There is a character outside ASCII in the code, perhaps a pasted no-break space or curly quote."
             return MemscopeError(Code.LUA_ERROR, problem, hint=hint)
         return MemscopeError(Code.LUA_ERROR, problem or "The script raised an error with no message.")
 

@@ -6,7 +6,7 @@ from typing import Any
 from memscope_mcp.address import Resolved
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.lua.declaration import Declaration, Fails, declaration_of
-from memscope_mcp.lua.parameters import Parameter
+from memscope_mcp.lua.parameters import Parameter, bool_of
 from memscope_mcp.lua.plugin_values import PluginValues
 from memscope_mcp.lua.run import Run
 from memscope_mcp.lua.state import ByteTable, LuaFailureError, Services, State, encode_text
@@ -92,14 +92,14 @@ class Interpreter:
             try:
                 if parameter.variadic:
                     arguments += [parameter.read(value, self) for value in given[index:]]
-                elif index < len(given) and given[index] is not None:
+                elif index < len(given) and (given[index] is not None or parameter.read is bool_of):
                     arguments.append(parameter.read(given[index], self))
                 elif parameter.required:
                     arguments.append(None if parameter.nullable else parameter.read(None, self))
                 else:
                     arguments.append(parameter.default)
             except MemscopeError as error:
-                raise MemscopeError(error.error, f"{parameter.name}: {error}", field=parameter.name) from None
+                raise MemscopeError(error.error, f"{parameter.name}: {error}", field=parameter.field) from None
         return arguments
 
     def _plugin_call(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:

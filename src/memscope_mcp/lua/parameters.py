@@ -53,6 +53,10 @@ def to_number(value: Any, _scene: object = None) -> float:
         raise wrong_type("a number", value) from None
 
 
+def bool_of(value: Any, _scene: Scene) -> bool:
+    return bool(value)
+
+
 def _text(value: Any, _scene: Scene) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
@@ -94,7 +98,7 @@ def _surplus(_value: Any, _scene: Scene) -> None:
 Address: TypeAlias = Annotated[int, to_address]  # a number or an address expression
 Integer: TypeAlias = Annotated[int, to_integer]
 Number: TypeAlias = Annotated[float, to_number]
-Flag: TypeAlias = Annotated[bool, lambda value, _: bool(value)]
+Flag: TypeAlias = Annotated[bool, bool_of]  # nil, 0 and "" are false
 Text: TypeAlias = Annotated[str, _text]
 Data: TypeAlias = Annotated[Any, _data]  # tables as lists and dicts
 ByteList: TypeAlias = Annotated[bytes, _byte_list]
@@ -105,13 +109,18 @@ Surplus: TypeAlias = Annotated[None, _surplus]  # for a function that refuses mo
 class Parameter(NamedTuple):
     name: str
     read: Callable[[Any, Scene], Any]
-    default: Any  # for nil too
+    default: Any  # for nil too, except in a flag
     nullable: bool
     variadic: bool
 
     @property
     def required(self) -> bool:
         return self.default is inspect.Parameter.empty and not self.variadic
+
+    @property
+    def field(self) -> str:
+        """What an error table calls it."""
+        return "options" if self.read is _surplus else self.name
 
     def __str__(self) -> str:
         if self.variadic or self.required:

@@ -30,7 +30,7 @@ class Flattener:
             return value
         if isinstance(value, bytes):
             return value.decode(errors="backslashreplace")
-        if not isinstance(value, list | tuple | dict) and type_name(value) != "table":
+        if not isinstance(value, list | tuple | set | dict) and type_name(value) != "table":
             # lupa shows a coroutine that has not started as its function.
             kind = "a userdata" if type_name(value) == "userdata" else "a function or a coroutine"
             raise MemscopeError(Code.EXECUTION_ERROR, f"{path} is {kind}, which JSON cannot hold.")
@@ -46,7 +46,7 @@ class Flattener:
         return converted
 
     def _container(self, value: Any, path: str, as_object: bool) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple | set):
             return self._array(value, path, first=0)
         entries = value.items() if isinstance(value, dict) else self._state.entries(value, self._room + 1)
         entries = sorted(islice(entries, self._room + 1), key=lambda entry: _order(entry[0]))

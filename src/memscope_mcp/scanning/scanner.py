@@ -27,8 +27,6 @@ _MAX_THREADS = 4  # more would wait for the memory bus and the GIL
 _SCAN_CODES = {
     Code.NOT_ATTACHED: Code.PROCESS_NOT_ATTACHED,
     Code.TARGET_EXITED: Code.TARGET_CHANGED,
-    Code.MODULE_NOT_FOUND: Code.MODULE_NOT_FOUND,
-    Code.AMBIGUOUS_MODULE: Code.AMBIGUOUS_MODULE,
     Code.READ_ERROR: Code.INTERNAL_SCAN_ERROR,
 }
 

@@ -57,9 +57,9 @@ def parse_scope(value: Any, path: str) -> Scope:
     fields = Fields(value, path, Code.INVALID_SCOPE, ["kind", *own_keys, "filters"])
     kind = fields.choice("kind", KINDS, None)
     fields.bar([key for key in own_keys if key not in KINDS[kind]], f"with the kind {kind}")
-    given = fields.get("filters")
+    given = fields.get("filters")  # Lua's empty table arrives as a list
     filter_keys = ("memory_types", "executable", "writable", "sections")
-    filters = Fields({} if given is None else given, fields.path("filters"), Code.INVALID_SCOPE, filter_keys)
+    filters = Fields({} if given in (None, []) else given, fields.path("filters"), Code.INVALID_SCOPE, filter_keys)
     of_modules = kind in ("all_modules", "modules")
     if filters.get("sections") is not None and not of_modules:
         raise filters.refusal("sections", "needs the kind all_modules or modules")
@@ -129,13 +129,13 @@ def _resolve_range(scope: Scope, lease: Lease, path: str) -> ResolvedScope:
 
 def _named_modules(scope: Scope, lease: Lease, path: str) -> list[Module]:
     modules: list[Module] = []
-    for index, name in enumerate(scope.names):
+    for name in scope.names:
         try:
             module = lease.modules.require(name)
             if module in modules:
                 raise MemscopeError(Code.INVALID_SCOPE, f"{quoted(name)} names {module.name} a second time.")
         except MemscopeError as error:
-            raise error.recoded(error.error, field=f"{path}.names[{index}]") from None
+            raise error.recoded(error.error, field=f"{path}.names") from None
         modules.append(module)
     return sorted(modules, key=lambda module: module.base)
 
@@ -146,13 +146,13 @@ def _sections(module: Module, scope: Scope, lease: Lease, path: str) -> list[tup
     except MemscopeError as error:
         raise error.recoded(Code.INVALID_SCOPE, field=path) if error.error is Code.INVALID_IMAGE else error from None
     found = []
-    for index, wanted in enumerate(scope.sections):
+    for wanted in scope.sections:
         named = [section for section in sections if section.name.casefold() == wanted.casefold()]
         if not named:
             raise MemscopeError(
                 Code.SECTION_NOT_FOUND,
                 f"{module.name} has no section {quoted(wanted)}; it has {', '.join(row.name for row in sections)}.",
-                field=f"{path}[{index}]",
+                field=path,
             )
         for name, offset, size in named:
             found.append((name, Span(module.base + max(offset, 0), module.base + min(offset + size, module.size))))

@@ -117,7 +117,8 @@ class Dispatcher:
 def _read_request(app: App, tool: Tool, given: dict[str, Any]) -> _Request:
     if tool.strict:
         parsed = tool.strict.parse(app, given)
-        defaults = {name: getattr(parsed.options, name) for name in ("mode", "timeout_ms", "diagnostics")}
+        defaults = dict.fromkeys(argument.name for argument in tool.arguments)
+        defaults |= {name: getattr(parsed.options, name) for name in ("mode", "timeout_ms", "diagnostics")}
         return _Request(tool, {"request": parsed}, {**defaults, **given})
     arguments = read_arguments(tool.arguments, given)
     ignored = ", ".join(quoted(name, 30) for name in list(given.keys() - arguments.keys())[:5])

@@ -7,7 +7,7 @@ from typing import Any
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.lua.parameters import WORD, to_integer, to_number
 
-_DIRECTIVE = re.compile(r"%([-+ #0]*[0-9]{0,4}(?:\.[0-9]{0,3})?)(?:ll|[hlLz])?(.?)", re.DOTALL)
+_DIRECTIVE = re.compile(r"%([-+ #0]*(?:\*|[0-9]{0,4})(?:\.\*|\.[0-9]{0,3})?)(?:ll|[hlLz])?(.?)", re.DOTALL)
 
 
 def printf(template: str | None, values: Sequence[Any], shown: Callable[[Any], bytes]) -> str:
@@ -21,10 +21,11 @@ def printf(template: str | None, values: Sequence[Any], shown: Callable[[Any], b
             return "%"
         if not conversion or conversion not in "diuoxXeEfFgGcs":
             raise _bad(f"'{directive[0]}' is not a conversion")
-        if not remaining:
+        if len(remaining) <= flags.count("*"):
             raise _bad(f"there is no value for '{directive[0]}'")
+        sizes = [max(-9999, min(to_integer(remaining.pop()), 9999)) for _ in range(flags.count("*"))]
         value = remaining.pop()
-        return str(f"%{flags}{conversion}" % _operand(conversion, 0 if value is None else value, shown))
+        return str(f"%{flags}{conversion}" % (*sizes, _operand(conversion, 0 if value is None else value, shown)))
 
     text = _DIRECTIVE.sub(substitute, template)
     if remaining:

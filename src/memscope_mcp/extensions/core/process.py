@@ -108,7 +108,7 @@ class Inquiries(Functions):
     @lua_function("getServices", fails=Fails.EMPTY, example="getServices(1234) --> {}")
     def services(self, pid: Integer | None = None) -> list[dict[str, Any]]:
         """Rows {name, display_name, pid, state} of all Windows services, or of one process's. Linux has none."""
-        return [service._asdict() for service in self.session.host.services() if pid in (None, service.pid)]
+        return [service._asdict() for service in self.session.host.services() if not pid or pid == service.pid]
 
     @lua_function("getMemoryRegions", fails=Fails.EMPTY, example='getMemoryRegions("RX")[1].state --> "COMMIT"')
     def regions(self, filter: Text | None = None, limit: Integer = 1000) -> list[dict[str, Any]]:
@@ -142,7 +142,7 @@ class Inquiries(Functions):
         return {**row, "is_readable": "R" in access, "is_writable": "W" in access, "is_executable": "X" in access}
 
     def _process(self, pid: int | None) -> Process:
-        if pid is None:
+        if not pid:
             with self.session.lease() as lease:
                 lease.check_alive()
                 pid = lease.attachment.pid

@@ -53,10 +53,10 @@ class Scans(Functions):
             data = text.decode().encode(encoding) if isinstance(text, bytes) else b""
         except UnicodeError:
             detail = f"The text {quoted(text.decode(errors='replace'))} is not {encoding}; see options.encoding."
-            raise MemscopeError(Code.INVALID_PATTERN, detail, field="text") from None
+            raise MemscopeError(Code.INVALID_ARGUMENT, detail, field="text") from None
         if not 1 <= len(data) <= MAX_PATTERN_BYTES:
             detail = f"The text must be a string of 1 to {MAX_PATTERN_BYTES} bytes."
-            raise MemscopeError(Code.INVALID_PATTERN, detail, field="text")
+            raise MemscopeError(Code.INVALID_ARGUMENT, detail, field="text")
         return self._hits(Pattern.exact(data), fields)
 
     @lua_function(
