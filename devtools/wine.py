@@ -37,7 +37,7 @@ def python() -> list[str]:
 
 
 def wake() -> None:
-    """Starts the prefix's own processes, which would otherwise hold on to the next program's pipes and write to them."""
+    """Starts the prefix's own processes, which would otherwise keep the next program's pipes and write to them."""
     nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     subprocess.run([_wine(), "cmd", "/c", "exit"], env=environment(), **nowhere)
 
