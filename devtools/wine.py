@@ -33,13 +33,13 @@ def environment() -> dict[str, str]:
 
 
 def python() -> list[str]:
-    return [_wine(), str(PYTHON_HOME / "python.exe")]
+    return [*_launcher(), str(PYTHON_HOME / "python.exe")]
 
 
 def wake() -> None:
     """Starts the prefix's own processes, which would otherwise keep the next program's pipes and write to them."""
     nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    subprocess.run([_wine(), "cmd", "/c", "exit"], env=environment(), **nowhere)
+    subprocess.run([*_launcher(), "cmd", "/c", "exit"], env=environment(), **nowhere)
 
 
 def windows_path(path: Path) -> str:
@@ -68,6 +68,13 @@ def _wine() -> str:
     return system_program(("/usr/lib/wine/wine64", "wine64", "wine"), "wine", "wine64")
 
 
+def _launcher() -> list[str]:
+    """Debian's Wine has no preloader, so a randomly placed heap now and then covers an address that it needs."""
+    fixed_layout = ["setarch", "--addr-no-randomize"]
+    allowed = shutil.which("setarch") and not subprocess.run([*fixed_layout, "true"], capture_output=True).returncode
+    return [*fixed_layout, _wine()] if allowed else [_wine()]
+
+
 def _install_python(installer: Path) -> None:
     shutil.rmtree(PYTHON_HOME, ignore_errors=True)
     run(native.PYTHON, "-P", installer, PYTHON_HOME)
@@ -80,6 +87,6 @@ def _install_wheels() -> None:
 
 
 def _create_prefix(shim: Path) -> None:
-    run(_wine(), "winecfg", "-v", "win10", env=environment())
+    run(*_launcher(), "winecfg", "-v", "win10", env=environment())
     library = PREFIX / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
     run(*programs.compiler("win32"), "-shared", shim, "-o", library, "-ladvapi32")

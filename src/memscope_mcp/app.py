@@ -18,6 +18,8 @@ from memscope_mcp.session.debug_session import DebugSession
 from memscope_mcp.session_log import SessionLog
 from memscope_mcp.settings import Settings
 
+_DETACH_SECONDS = 10
+
 
 class App:
     def __init__(self, settings: Settings, folder: DataFolder) -> None:
@@ -44,6 +46,8 @@ class App:
 
     def close(self) -> None:
         try:
-            self.thread.submit(self.session.detach).result()
+            self.thread.submit(self.session.detach).result(_DETACH_SECONDS)
+        except TimeoutError:
+            print("memscope-mcp: a plugin does not return, so the target was not detached.", file=sys.stderr)
         finally:
             self.scanner.close()

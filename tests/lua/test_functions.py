@@ -72,6 +72,7 @@ def test_general(shared_server):
         ),
         *(("safeInt(-1)", None, "VALUE_OUT_OF_RANGE"), ("safeInt(nil)", None, bad), ("listLuaFunctions('nobody')", [])),
         ("fmt('%*d|%.*f', 3, 1, 1, 0.25)", "  1|0.2"),
+        ("toHex(1e30)", "0x0", bad),
         ("getCapabilities().wrappers.tool_count", 11),
     ]
     check(shared_server, cases)
@@ -104,6 +105,7 @@ def test_reads(server, child):
         ),
         ("readStruct(edge, {a = 'byte@0', b = 'int32@0'})", {"a": 97}, failed),
         ("readStruct(edge, {a = 'byte'})", [], "INVALID_ARGUMENT"),
+        ("readStruct(edge, {[0] = 'byte@0'})[0]", 97),
         ("readStruct(0, {})", None, "INVALID_POINTER"),
     ]
     high = child.place(struct.pack("<QQ", 0xFEDCBA9876543211, 0x10000))

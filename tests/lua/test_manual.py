@@ -15,7 +15,7 @@ local function fits(actual, expected)
   for key, value in pairs(expected) do
     if not fits(actual[key], value) then return false end
   end
-  return #actual == #expected
+  return #actual == #expected and (next(expected) == nil) == (next(actual) == nil)
 end
 """
 
@@ -91,8 +91,9 @@ def test_the_instructions_lead_to_every_function(shared_server):
 def test_help_forgives_and_searches(shared_server):
     assert shared_server.lua("return help('READINTEGER')").startswith("readInteger(address)")
     assert "Did you mean 'readInteger'" in shared_server.lua("return help('readIntger')")
+    assert shared_server.ok("lua", script="help('readInteger')")["output"][0].startswith("readInteger(address)")
     assert "readWideString(" in shared_server.lua("return help('utf-16')")
-    assert "'readInteger'" in shared_server.fails("LUA_ERROR", "lua", script="readInt32(0)")["hint"]
+    assert "'readInteger'" in shared_server.fails("LUA_ERROR", "lua", script="readInteer(0)")["hint"]
 
 
 def test_the_reference_page_is_up_to_date():

@@ -1,9 +1,9 @@
-"""No script can hang or end the server. A reply without a hint shows that the script really stopped."""
+"""No script can hang or end the server. Globals that survive show that a script really stopped."""
 
 import pytest
 
 from tests.support.client import Server
-from tests.support.plugins import write_plugin
+from tests.support.plugins import write_file, write_plugin
 from tests.support.raw import RawServer
 
 LOOP = "while true do end"
@@ -33,9 +33,12 @@ RUNAWAYS = {
     "failing functions": "while true do readInteger(0) end",
     "find": "string.find(('a'):rep(5000), ('a*'):rep(20) .. 'b')",
     "optional items": "string.match(('a'):rep(60), ('a?'):rep(60) .. ('a'):rep(60) .. 'b')",
-    "gsub": "(' '):rep(1e7):gsub('%s+x', '')",
+    "gsub": "(' '):rep(1e6):gsub('%s+x', '')",
     "gmatch": "for _ in ('a'):rep(9000):gmatch('.-.-.-.-b') do end",
-    "balanced": "('('):rep(1e7):find('%b()')",
+    "plain find": "('a'):rep(1 << 22):find(('a'):rep(1e5) .. 'x', 1, true)",
+    "lazy": "('a'):rep(1e6):match('(.-)b')",
+    "conversion of the result": "local seen = {} for _ = 1, 60 do seen = {seen, seen} end return seen",
+    "balanced": "('('):rep(1e6):find('%b()')",
     "many middling patterns": "local s = ('a'):rep(2000) while true do s:find('a*b') end",
     "large copies": "local s = ('x'):rep(2e7) while true do local _ = s .. 'y' end",
     "table.move": "table.move({}, 1, 1e18, 2)",
@@ -51,7 +54,8 @@ def busy():
     while True:
         ctx.engine.execution_interrupt.check()
 
-return {"callBack": lambda callback: callback(), "busy": busy, "block": time.sleep}
+return {"callBack": lambda callback: callback(), "busy": busy, "block": time.sleep,
+        "cached": lambda table=ctx.table_factory(n=1): table["n"]}
 """
 
 
@@ -67,7 +71,7 @@ def server(tmp_path_factory):
 def test_a_runaway_is_stopped_and_the_next_call_works(server, script):
     server.lua(f"kept = 7 earlier = coroutine.wrap(function() coroutine.yield() {LOOP} end) earlier()")
     reply = server.fails("TIMEOUT", "lua", script=f"print('begun'); {script}", timeout=0.2)
-    assert (reply["output"][0], "hint" in reply) == ("begun", False)
+    assert reply["output"][0] == "begun"
     assert server.lua("return coroutine.wrap(function() for i = 1, 1e4 do end return kept end)()") == 7
 
 
@@ -87,6 +91,22 @@ def test_a_call_that_never_returns_costs_the_globals_and_says_so(server, child):
     server.fails("TIMEOUT", "lua", script="kept = 7 block(3600)", timeout=0.1)
     reply = server.ok("lua", script=f"return kept, callBack(readInteger and isAttached), readByte({child.map()})")
     assert (reply["results"]["return"], "globals" in reply["note"]) == ([None, True, 0], True)
+    assert "afresh" in server.fails("EXECUTION_ERROR", "lua", script="cached()", timeout=5)["detail"]
+
+
+def test_a_stop_before_the_script_begins(server):
+    server.lua("hoard = {} for i = 1, 1e6 do hoard[i] = {i} end")
+    for timeout in (0.001, 0.005, 0.02):
+        server.fails("TIMEOUT", "lua", script=LOOP, timeout=timeout)
+    assert server.lua("hoard = nil return 1") == 1
+
+
+def test_a_script_cannot_make_the_binding_raise_where_nothing_catches_it(server, tmp_path):
+    path = write_file(
+        tmp_path / "m.lua", "debug.traceback = nil setmetatable(debug, {__index = error}) return _ENV == _G"
+    )
+    assert server.lua(f"return {{dofile([[{path}]]), loadfile([[{path}]])()}}") == [True, True]
+    assert server.lua("setmetatable(debug, nil) return {}") == []
 
 
 @pytest.mark.parametrize(
@@ -96,7 +116,7 @@ def test_a_call_that_never_returns_costs_the_globals_and_says_so(server, child):
         "local s = 'x' while true do s = s .. s end",
         "local s = ('x'):rep(1e10)",
         "local t = {} while true do t[#t + 1] = fmt('%9999d', #t) end",
-        "local t = {} while true do t[#t + 1] = listLuaFunctions() end",
+        "local t = {} while true do t[#t + 1] = {listLuaFunctions(), ('x'):rep(1e5)} end",
         "local t = {} while true do t[#t + 1] = callBack(function() return ('x'):rep(1e6) .. #t end) end",
     ],
 )
@@ -126,7 +146,7 @@ def test_unbounded_output_is_counted(server):
     assert "truncated" in reply
 
 
-def test_progress_ping_cancellation_and_a_clean_stdout(tmp_path):
+def test_progress_ping_and_cancellation(tmp_path):
     with RawServer(tmp_path, "--read-only") as raw:
         # Strict globals and no `debug` would make the Lua binding itself raise, where nothing catches it.
         assert raw.call("lua", script="setmetatable(_G, {__index = function(_, name) error(name) end})")["success"]

@@ -74,7 +74,12 @@ def test_conversion(lua, expression, expected):
         ("return io.stdout", "EXECUTION_ERROR", "userdata"),
         ("local t = {} t.t = t return t", "EXECUTION_ERROR", "contains itself"),
         ("local t = {} for i = 1, 1e5 do t = {t} end return t", "LIMIT_EXCEEDED", "MEMSCOPE_MAX_NESTING"),
-        ("local t = {} for i = 1, 60 do t = {t, t} end return t", "LIMIT_EXCEEDED", "MEMSCOPE_MAX_RESULT_VALUES"),
+        ("local s, t = ('x'):rep(1e6), {} for i = 1, 1e5 do t[i] = s end return t", "LIMIT_EXCEEDED", "RESULT_VALUES"),
+        (
+            "local t = {('x'):rep(1e4)} for i = 1, 60 do t = {t, t} end return t",
+            "LIMIT_EXCEEDED",
+            "MEMSCOPE_MAX_RESULT_VALUES",
+        ),
     ],
 )
 def test_failures_keep_their_message_and_the_output(shared_server, script, code, mention):
@@ -85,9 +90,11 @@ def test_failures_keep_their_message_and_the_output(shared_server, script, code,
 
 
 def test_globals_persist_and_the_rest_does_not(shared_server, lua):
-    shared_server.ok("lua", script="kept = 5 args.x = 1 setResult(1) print(1) readByte(0)")
-    reply = shared_server.ok("lua", script="return kept, args, getLastError() == nil, load('return kept')()")
-    assert reply == {"success": True, "results": {"return": [5, [], True, 5]}, "output": []}
+    shared_server.ok("lua", script="kept = 5 args.x = 1 io.output(io.stderr) setResult(1) print(1) readByte(0)")
+    reply = shared_server.ok(
+        "lua", script="io.write('a') return kept, args, getLastError() == nil, load('return kept')()"
+    )
+    assert reply == {"success": True, "results": {"return": [5, [], True, 5]}, "output": ["a"]}
 
 
 def test_warnings_and_the_debug_switch(shared_server):

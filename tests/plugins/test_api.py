@@ -178,6 +178,7 @@ def test_reads_and_writes(server, child):
     assert py(server, reads) == [-2, 2**32 - 2, 1.5, "0x" + "f" * 16]
     assert py(server, f"[s.read_string({edge}), s.read_string(0)]") == ["a\ufffd", ""]
     assert py(server, f"outcome(s.read_bytes, {edge}, 3)") == "READ_ERROR MemoryReadError MemscopeError RuntimeError"
+    assert py(server, f"outcome(s.write_bytes, {block}, a[0])", "{0x90, 0x90}") == "TypeError"
     assert "MemoryWriteError" in py(server, f"outcome(s.write_bytes, {edge}, b'abc')")
     assert py(server, f"[s.is_memory_range_writable({edge}, size) for size in (0, 2, 3)]") == [False, True, False]
 

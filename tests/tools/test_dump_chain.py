@@ -147,5 +147,8 @@ def test_decimal_offsets_are_noted_and_never_mixed_with_bare_hex(server, child):
 
 
 def test_what_only_looks_like_a_pointer_is_no_float(server, child):
-    entries = server.ok("dump", address=child.place(words(10_000_000, 5 << 32)), size=16)["entries"]
-    assert [(row["type"], row["annotation"]) for row in entries] == [("INT", "10000000"), ("UNKNOWN", "0x500000000")]
+    entries = server.ok("dump", address=child.place(words(0x8100_0000, 5 << 32)), size=16)["entries"]
+    assert [(row["type"], row["annotation"]) for row in entries] == [
+        ("INT", str(0x8100_0000)),
+        ("UNKNOWN", "0x500000000"),
+    ]

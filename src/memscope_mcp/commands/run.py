@@ -26,7 +26,8 @@ def run_script(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: token.cancel())
     with closing(App(settings, DataFolder.from_environment())) as app:
-        app.report_refused_plugins()
+        for refusal in app.refused_plugins:
+            print(f"The plugin {refusal.path.name} was refused; `memscope-mcp doctor` says why.", file=sys.stderr)
 
         def attach_and_run() -> dict[str, Any]:
             source = read_script(script)

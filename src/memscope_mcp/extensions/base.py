@@ -10,7 +10,7 @@ from memscope_mcp.lua.plugin_values import Table
 
 
 class TableFactory(Protocol):
-    def __call__(self, *items: Any, **fields: Any) -> Table:
+    def __call__(self, /, *items: Any, **fields: Any) -> Table:
         """A new Lua table. Works only during `register` or a running script, and on that thread."""
 
 

@@ -92,7 +92,7 @@ class Registry:
         declaration = declaration_of(held.call)
         return self.extensions[held.owner].is_core and declaration is not None and declaration.yields_to_plugins
 
-    def _new_table(self, *items: Any, **fields: Any) -> Table:
+    def _new_table(self, /, *items: Any, **fields: Any) -> Table:
         interpreter = self._engine.interpreter
         if self._registering_thread != threading.get_ident():
             interpreter.active_run()

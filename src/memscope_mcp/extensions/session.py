@@ -88,14 +88,14 @@ class Session(_PlatformMembers):
 
     def read_bytes(self, address: int, size: int) -> bytes:
         with self._session.lease() as lease, _failing_with(MemoryReadError):
-            return lease.read(address, size)
+            return lease.read(int(address), int(size))
 
     def read_string(self, address: int, max_length: int = 256) -> str:
         """The text before the first NUL, as far as it is readable."""
         with self._session.lease() as lease:
             lease.max_read.check(max_length, "A string")
             try:
-                data = read_prefix(lease.target, address, max(max_length, 0))
+                data = read_prefix(lease.target, int(address), max(int(max_length), 0))
             except MemscopeError:
                 return ""
         return data.partition(b"\0")[0].decode(errors="replace")
@@ -119,7 +119,7 @@ class Session(_PlatformMembers):
 
     def write_bytes(self, address: int, data: bytes) -> None:
         with self._session.lease() as lease, _failing_with(MemoryWriteError):
-            lease.write(address, bytes(data), code_too=True)
+            lease.write(int(address), bytes(memoryview(data)), code_too=True)  # bytes() alone would take a table's keys
 
     def write_byte(self, address: int, value: int) -> None:
         self.write_bytes(address, low_bytes(value, 1))

@@ -47,7 +47,8 @@ return {name = before.name, health = health, speed = speed}""",
         "{kind='modules', names={...}}; {kind='range', start=, end_exclusive=}. A scope may have filters={memory_types="
         "{'image','mapped','private'}, executable=, writable= ('required' or 'forbidden'), sections={'.text'}}. Other "
         "options: mode ('addresses', 'first', 'count'), max_matches (100, up to 5000; to count, 5000, up to 100000), "
-        "timeout_ms, diagnostics. Hits are a sequence of addresses with a key metadata; a search was complete only if "
+        "timeout_ms, diagnostics. Hits are a sequence of addresses with a key metadata (so as a result they are an "
+        "object; toHex makes them readable). A search was complete only if "
         "metadata.status.termination is 'scope_exhausted' and read_gaps_detected is false.",
         """\
 -- From a name on the screen to a static pointer that leads to its object
@@ -86,8 +87,8 @@ return {at = toHex(health), value = readInteger(health), name = readString("[[ga
     ),
     "scripts": Topic(
         "Saving a script to run again",
-        "Write NAME.lua into the scripts_dir that attach returns, starting with `-- what it does`. The scripts tool "
-        "lists and runs such files; its args object arrives as the global table args.",
+        "Write NAME.lua into the scripts_dir that attach returns (create it), starting with `-- what it does`. "
+        "The scripts tool lists and runs such files; its args object arrives as the global table args.",
         """\
 -- Sets the player's health to args.health
 local player = assert(readPointer("game.exe!current_player"), "no player yet")

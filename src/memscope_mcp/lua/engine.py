@@ -14,7 +14,7 @@ from memscope_mcp.lua.interpreter import Interpreter
 from memscope_mcp.lua.plain import Flattener
 from memscope_mcp.lua.run import Run
 from memscope_mcp.lua.session_thread import SessionThread
-from memscope_mcp.lua.state import OUT_OF_MEMORY, encode_text, type_name
+from memscope_mcp.lua.state import OUT_OF_MEMORY, LuaFailureError, encode_text, type_name
 from memscope_mcp.settings import Settings
 
 DEFAULT_TIMEOUT = 180.0
@@ -82,12 +82,17 @@ class Engine:
             if math.isnan(timeout) or timeout <= 0:
                 raise MemscopeError(Code.TIMEOUT, f"A timeout of {timeout:g} s leaves no time; it must be above 0.")
             results = self._evaluate(interpreter, run, source, name, args or {})
-        except MemscopeError as error:
-            raise error.recoded(error.error, **run.report()) from None
+        except (MemscopeError, LuaFailureError) as error:
+            # A stop can also strike while the arguments or the results are converted.
+            failure = error if isinstance(error, MemscopeError) else run.stop_error(run.token.stop_reason())
+            raise failure.recoded(failure.error, **run.report()) from None
         finally:
             with self._handover:
                 run.finished.set()
                 interpreter.run = None
+            interpreter.state.clear_hook()
+        if run.help_text and not results and not run.output.lines():
+            run.output.write(encode_text(run.help_text))  # the script forgot to return it
         return {"results": results, **run.report(), **_long_literal_warning(source)}
 
     def _evaluate(self, interpreter: Interpreter, run: Run, source: str, name: str, args: dict[str, Any]) -> Any:
@@ -142,6 +147,7 @@ class Engine:
         run.finished.wait(_GIVE_UP_AFTER_SECONDS)
         with self._handover:
             if not run.finished.is_set():
+                self.interpreter.state.abandoned = True
                 self.interpreter = self._new_interpreter()
                 self._state_was_lost = True
                 self._thread.replace()

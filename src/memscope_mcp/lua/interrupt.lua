@@ -149,5 +149,7 @@ local function begin_run()
   end
 end
 
+local function fall_silent() stopped = true end
+
 -- The server ends a run by calling sethook itself: any Lua instruction would raise again.
-return checkpoint, begin_run, sethook
+return checkpoint, begin_run, sethook, fall_silent

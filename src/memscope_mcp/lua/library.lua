@@ -2,7 +2,7 @@
 local read_only, checkpoint, write_output, exit, environment_read = ...
 
 local error, next, select, tostring, type = error, next, select, tostring, type
-local load, rep, move, getenv, tointeger = load, string.rep, table.move, os.getenv, math.tointeger
+local load, rep, move, pack, getenv, tointeger = load, string.rep, table.move, table.pack, os.getenv, math.tointeger
 
 local globals = {}
 
@@ -39,8 +39,9 @@ local write = file_metatable.__index.write
 
 local function write_file(file, ...)
   if file ~= stdout then return write(file, ...) end
-  for index = 1, select("#", ...) do
-    local part = select(index, ...)
+  local parts = pack(...)
+  for index = 1, parts.n do
+    local part = parts[index]
     if type(part) ~= "string" and type(part) ~= "number" then
       error("bad argument #" .. index .. " to 'write' (string expected, got " .. type(part) .. ")", 2)
     end
@@ -59,18 +60,38 @@ function _G.load(chunk, name, mode, ...)
   return load(chunk, name, mode, ...)
 end
 
+local loadfile, find_module, setupvalue = loadfile, package.searchers[2], debug.setupvalue
+
+local function load_file(path, mode, ...)
+  if select("#", ...) == 0 then return loadfile(path, mode, globals) end
+  return loadfile(path, mode, ...)
+end
+
+_G.loadfile = load_file
+
+function _G.dofile(path)
+  local chunk, problem = load_file(path)
+  return (chunk or error(problem, 0))()
+end
+
+package.searchers[2] = function(name)
+  local loader, path = find_module(name)
+  if type(loader) == "function" then setupvalue(loader, 1, globals) end
+  return loader, path
+end
+
 python, package.loaded.python = nil, nil
 if read_only then
-  io, debug, package, require, dofile, loadfile = nil
+  io, debug, package, require, dofile, _G.loadfile = nil
   os = { clock = os.clock, date = os.date, difftime = os.difftime, exit = os.exit, time = os.time }
 end
 
--- lupa looks up `debug` in the state's own globals with no protection, so a script that made its globals strict
--- would abort the server. Scripts get a table of their own, and files that they load reach it through this one.
-local real, setmetatable = _G, setmetatable
+-- lupa looks up debug.traceback in the state's own globals with no protection, so a script that made its globals
+-- strict would abort the server. Scripts get a table of their own.
+local real = _G
 for name, value in next, real do globals[name], real[name] = value, nil end
 globals._G = globals
 if globals.package then globals.package.loaded._G = globals end
-real.debug = globals.debug or false
-setmetatable(real, { __index = globals, __newindex = globals })
-return globals
+
+-- One script's io.output must not swallow what the next one writes.
+return globals, function() default_output(stdout) end

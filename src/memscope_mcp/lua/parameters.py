@@ -1,7 +1,6 @@
 """The kinds of parameter that a declared function can have, and how each is read from a Lua value."""
 
 import inspect
-import math
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, Union, get_args, get_origin
 
@@ -31,7 +30,7 @@ def wrong_type(wanted: str, value: Any) -> MemscopeError:
 
 
 def to_integer(value: Any, _scene: object = None) -> int:
-    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+    if isinstance(value, int) or (isinstance(value, float) and -(1 << 63) <= value <= WORD):
         return int(value)
     if isinstance(value, bytes) and (number := parse_offset(value.decode(errors="replace"), plain=True)) is not None:
         return number

@@ -10,6 +10,7 @@ local find, match, gmatch, gsub = string.find, string.match, string.gmatch, stri
 local concat, unpack, tointeger, huge = table.concat, table.unpack, math.tointeger, math.huge
 
 local STEPS_WITHOUT_CHECKPOINT = 1e5
+local PLAIN_WINDOW_STEPS = tointeger(most_steps) * 10 -- memcmp is quick
 local MOST_CAPTURES = 32
 local UNFINISHED, POSITION = -1, -2
 
@@ -69,33 +70,62 @@ local function parse_item(pattern, at)
   return { kind = "class", class = class, repeats = repeats, run = "^" .. class .. "*" }, after + (repeats and 1 or 0)
 end
 
--- The longest subject for which `items` cannot take more than `steps`.
-local function longest_subject(items, steps)
-  local degree, factor, last_can_fail = items.anchored and 0 or 1, #items + 1.0, false
+-- The class that must match the first character from items[index] on, if there is one; "$" for the end.
+local function required_class(items, index)
+  while items[index] and (items[index].kind == "open" or items[index].kind == "close") do index = index + 1 end
+  local item = items[index]
+  if item and item.kind == "end" then return "$" end
+  return item and item.kind == "class" and (item.repeats or "+") == "+" and item.class or nil
+end
+
+local function disjoint(class, other)
+  if other == "$" then return true end
+  local set, other_set = members[class], members[other]
+  for code = 0, 255 do
+    if set[code] and other_set[code] then return false end
+  end
+  return true
+end
+
+-- The steps that `items` can take are at most factor * (length + 1) ^ degree.
+local function worst_case(items)
+  local degree, factor, can_fail_later, scans = items.anchored and 0 or 1, #items + 1.0, false, 0
   for index = #items, 1, -1 do
     local item = items[index]
     if item.repeats == "?" then
       factor = factor * 2
-    elseif item.kind == "balanced" or item.kind == "again" or item.repeats and last_can_fail then
-      degree = degree + 1 -- a repetition with nothing after it is never tried twice
+    elseif item.kind == "balanced" or item.kind == "again" then
+      scans = 1
+    elseif item.repeats and can_fail_later then -- with nothing after it, a repetition is never tried twice
+      item.before = required_class(items, index + 1)
+      -- Only one length can be followed by a character of a disjoint class, so the work adds up and does not multiply.
+      if item.before and disjoint(item.class, item.before) then scans = 1 else degree = degree + 1 end
     end
-    last_can_fail = last_can_fail or item.kind ~= "open" and item.kind ~= "close"
+    can_fail_later = can_fail_later or item.kind ~= "open" and item.kind ~= "close"
   end
+  return factor, degree + scans
+end
+
+local function longest_subject(factor, degree, steps)
   if factor > steps then return -1 end
-  if degree <= 1 and steps == most_steps and factor < 100 then return huge end
   return (steps / factor) ^ (1 / (degree > 1 and degree or 1)) - 1
 end
 
 local compiled = cache(function(pattern)
   local items = { anchored = sub(pattern, 1, 1) == "^" }
-  local at = items.anchored and 2 or 1
+  local at, open = items.anchored and 2 or 1, 0
   while at <= #pattern do
     local item, after = parse_item(pattern, at)
+    if item and item.length == UNFINISHED then open = open + 1 end
+    if item and item.kind == "close" then open = open - 1 end
+    if open < 0 then item, after = nil, "invalid pattern capture" end
     items[#items + 1] = item or { kind = "malformed", problem = after }
     if not item then break end
     at = after
   end
-  items.quick, items.bearable = longest_subject(items, STEPS_WITHOUT_CHECKPOINT), longest_subject(items, most_steps)
+  local factor, degree = worst_case(items)
+  items.quick = longest_subject(factor, degree, STEPS_WITHOUT_CHECKPOINT)
+  items.bearable = longest_subject(factor, degree, most_steps)
   return items
 end)
 
@@ -124,7 +154,14 @@ local function match_from(state, index, at)
     end
     local set = members[item.class]
     if repeats == "-" then
+      local skip_to = item.class == "." and item.before ~= "$" and item.before
       while true do
+        if skip_to then
+          local from = at
+          at = find(subject, skip_to, at)
+          if (at or #subject) - from > 1000 then checkpoint() end
+          if not at then return nil end
+        end
         local result = match_from(state, index + 1, at)
         if result or not set[byte(subject, at) or -1] then return result end
         at = at + 1
@@ -145,8 +182,7 @@ local function match_from(state, index, at)
     return result
   elseif kind == "close" then
     local level = state.level
-    while level > 0 and state.lengths[level] ~= UNFINISHED do level = level - 1 end
-    if level == 0 then error("invalid pattern capture") end
+    while state.lengths[level] ~= UNFINISHED do level = level - 1 end
     state.lengths[level] = at - state.starts[level]
     local result = match_from(state, index + 1, at)
     if not result then state.lengths[level] = UNFINISHED end
@@ -241,8 +277,19 @@ end
 
 local stoppable = {}
 
+-- Even a plain search takes the product of the two lengths, so a long one goes a window at a time.
+local function find_plain(subject, text, init)
+  if #subject * #text <= PLAIN_WINDOW_STEPS then return find(subject, text, init, true) end
+  local window = PLAIN_WINDOW_STEPS // #text + 1
+  for at = first_position(subject, init), #subject, window do
+    checkpoint()
+    local start, last = find(sub(subject, at, at + window + #text - 2), text, 1, true)
+    if start then return at + start - 1, at + last - 1 end
+  end
+  return nil
+end
+
 function stoppable.find(subject, pattern, init)
-  if not find(pattern, "[%^$*+?.(%[%%-]") then return find(subject, pattern, init) end
   local state = new_state(subject, pattern)
   local start, after = search(state, first_position(subject, init))
   if not start then return nil end
@@ -293,8 +340,11 @@ local function install(name, native)
       error("bad argument #" .. wrong .. " to '" .. name .. "' (string expected, got " .. given .. ")", 2)
     end
     if name == "gmatch" and byte(pattern) == 94 then pattern = "%" .. pattern end -- there, ^ is no anchor
-    local _, plain = ...
-    if name == "find" and plain or native_will_do(subject, pattern) then return native(subject, pattern, ...) end
+    local init, plain = ...
+    if name == "find" and (plain or not find(pattern, "[%^$*+?.(%[%%-]")) then
+      return find_plain(subject, pattern, init)
+    end
+    if native_will_do(subject, pattern) then return native(subject, pattern, ...) end
     return slow(subject, pattern, ...)
   end
 end

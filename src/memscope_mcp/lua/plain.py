@@ -1,14 +1,11 @@
 """Turns Lua values into plain Python data, such as JSON can hold."""
 
 from collections.abc import Callable, Iterable
-from itertools import islice
 from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.lua.plugin_values import without_proxy
-from memscope_mcp.lua.state import State, is_lua_object, type_name
-
-_BYTES_PER_VALUE = 64
+from memscope_mcp.lua.state import State, is_lua_object, type_name, weight
 
 
 class Flattener:
@@ -23,9 +20,6 @@ class Flattener:
 
     def convert(self, value: Any, path: str, *, as_object: bool = False) -> Any:
         value = without_proxy(value)
-        self._room -= 1 + (len(value) // _BYTES_PER_VALUE if isinstance(value, bytes | str) else 0)
-        if self._room < 0:
-            raise self._state.settings.max_result_values.exceeded("The number of values in a result")
         if value is None or isinstance(value, int | float | str):
             return value
         if isinstance(value, bytes):
@@ -47,9 +41,12 @@ class Flattener:
 
     def _container(self, value: Any, path: str, as_object: bool) -> Any:
         if isinstance(value, list | tuple | set):
+            self._charge(value)
             return self._array(value, path, first=0)
-        entries = value.items() if isinstance(value, dict) else self._state.entries(value, self._room + 1)
-        entries = sorted(islice(entries, self._room + 1), key=lambda entry: _order(entry[0]))
+        entries = value.items() if isinstance(value, dict) else self._state.entries(value, self._room)
+        self._charge(part for entry in entries for part in entry)
+        self._room += len(entries)  # a key counts only for its length
+        entries = sorted(entries, key=lambda entry: _order(entry[0]))
         is_sequence = all(type(key) is int and key == index for index, (key, _) in enumerate(entries, 1))
         if is_sequence and self._arrays and not as_object and not isinstance(value, dict):
             return self._array((item for _, item in entries), path, first=1)
@@ -62,14 +59,19 @@ class Flattener:
             converted[name] = self.convert(item, f"{path}.{name[:40]}")
         return converted
 
+    def _charge(self, values: Iterable[Any]) -> None:
+        if self._room < 0:
+            raise self._state.too_many_values()
+        self._room -= sum(map(weight, values))
+
     def _array(self, items: Iterable[Any], path: str, first: int) -> list[Any]:
         return [self.convert(item, f"{path}[{index}]") for index, item in enumerate(items, first)]
 
     def _key(self, key: Any) -> str:
+        self._check()
         if isinstance(key, bool):
             return str(key).lower()
         if isinstance(key, bytes):
-            self._room -= len(key) // _BYTES_PER_VALUE
             return key.decode(errors="backslashreplace")
         return f"{type_name(key)}: {self._state.helper('identity', key).decode()}" if is_lua_object(key) else str(key)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from memscope_mcp.lua.state import State, encode_text, integer_too_wide, is_lua_object, type_name, unpacked
+from memscope_mcp.lua.state import State, encode_text, integer_too_wide, is_lua_object, type_name
 
 
 class PluginValues:
@@ -45,12 +45,13 @@ class PluginValues:
             case bytes() | bytearray() | memoryview():
                 return bytes(value)
             case _Proxy():
+                value._values.state.check_usable()
                 return value._lua
         if is_lua_object(value):
             return value
         return self.state.function(self._wrap(value)) if callable(value) else Foreign(self, value)
 
-    def new_table(self, *items: Any, **fields: Any) -> "Table":
+    def new_table(self, /, *items: Any, **fields: Any) -> "Table":
         entries = [*enumerate(items, 1), *fields.items()]
         return Table(self, self.state.table({self.to_lua(key): self.to_lua(item) for key, item in entries}))
 
@@ -78,7 +79,9 @@ class Function(_Proxy):
 
     def __call__(self, *arguments: Any) -> Any:
         self._values.check_running()
-        results = [self._values.from_lua(value) for value in unpacked(self._call("call", *arguments))]
+        results = [
+            self._values.from_lua(value) for value in self._values.state.unpacked(self._call("call", *arguments))
+        ]
         return tuple(results) if len(results) > 1 else results[0] if results else None
 
 
@@ -108,6 +111,7 @@ class Table(_Proxy):
         self[name] = None
 
     def __len__(self) -> int:
+        self._values.state.check_usable()
         return len(self._lua)
 
     def __bool__(self) -> bool:

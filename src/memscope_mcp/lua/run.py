@@ -57,6 +57,7 @@ class Run:
         self.finished = threading.Event()
         self.exit_status: int | None = None
         self.output = Output(output_limit)
+        self.help_text: str | None = None
         self.last_error: str | None = None
         self.raised: tuple[str, Code] | None = None  # the newest error that a server function raised in Lua
         self._context = context
@@ -73,7 +74,7 @@ class Run:
             self.stopping.set()
             raise self.stop_error(reason)
 
-    def stop_error(self, reason: Stop) -> MemscopeError:
+    def stop_error(self, reason: Stop | None) -> MemscopeError:
         if reason is Stop.TIMEOUT:
             return MemscopeError(Code.TIMEOUT, f"The script was stopped at its timeout of {self.timeout:g} s.")
         return MemscopeError(Code.CANCELLED, "The script was cancelled.")

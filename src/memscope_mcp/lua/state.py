@@ -1,8 +1,8 @@
 """One Lua 5.4 state, and values on their way into it."""
 
+import math
 from collections.abc import Callable
 from importlib.resources import files
-from itertools import islice
 from typing import Any, NamedTuple
 
 from lupa.lua54 import LuaError, LuaMemoryError, LuaRuntime, lua_type
@@ -14,6 +14,7 @@ OUT_OF_MEMORY = "not enough memory"  # Lua's own message
 NATIVE_PATTERN_STEPS = 3e7  # about a tenth of a second
 _HEADROOM = 8 * MIB
 _SLACK = 256 << 10
+_BYTES_PER_VALUE = 64
 _BYTES_PER_ENTRY = 100  # while a table doubles
 
 
@@ -59,6 +60,7 @@ class State:
 
     def __init__(self, settings: Settings, services: Services, pattern_steps: float = NATIVE_PATTERN_STEPS) -> None:
         self.settings = settings
+        self.abandoned = False  # a stuck thread may hold its lock for ever
         self._ceiling = 0
         self._runtime: Any = LuaRuntime(
             encoding=None,
@@ -71,11 +73,16 @@ class State:
         # Each table that Python is handed takes a slot in the registry; make the slots now.
         [self._runtime.table() for _ in range(1000)]
         self._xpcall = self._runtime.eval(b"xpcall")  # Lua's own, before it is wrapped
-        checkpoint, self._begin_run, self._clear_hook = self._load("interrupt", services.must_stop)
+        checkpoint, self._begin_run, self.clear_hook, self._fall_silent = self._load("interrupt", services.must_stop)
         self._bridge = {name.decode(): value for name, value in self._load("bridge", checkpoint).items()}
         self._load("patterns", checkpoint, pattern_steps)
-        self.globals = self._load("library", settings.read_only, checkpoint, *services[1:])
+        self.globals, self._reset_library = self._load("library", settings.read_only, checkpoint, *services[1:])
         self.raise_marker = self._bridge["RAISE"]
+
+    def __del__(self) -> None:
+        # Closing the state runs its finalizers, which must not call into Python objects that are being torn down.
+        self.clear_hook()
+        self._fall_silent()
 
     def define(self, name: str, call: Callable[..., Any], shortcut: Callable[[Any], Any] | None) -> None:
         self.rawset(self.globals, name, self.function(call, shortcut))
@@ -90,22 +97,24 @@ class State:
         limit = self.settings.max_lua_heap.value
         if self._runtime.get_memory_used() > limit // 2:
             self._runtime.gccollect()
-        self._begin_run()
         # Even with a full heap, a script that frees it must be able to start.
         self._set_ceiling(max(limit, min(self._runtime.get_memory_used(), limit + 2 * _HEADROOM) + _SLACK))
         try:
+            self._begin_run()
+            self._reset_library()
             status = self._xpcall(*arguments, self.globals, outcome)
         except LuaError as error:
             status = (False, (OUT_OF_MEMORY if isinstance(error, LuaMemoryError) else str(error)).encode())
         finally:
             self._set_ceiling(0)
-            self._clear_hook()
+            self.clear_hook()
         if status is True:
-            return unpacked(outcome[b"values"]), None
+            return self.unpacked(outcome[b"values"]), None
         return [], status[1].decode(errors="backslashreplace") if isinstance(status[1], bytes) else str(status[1])
 
     def helper(self, name: str, *arguments: Any) -> Any:
         """Calls a function of bridge.lua with values that are Lua's already."""
+        self.check_usable()
         self.reserve(_size_of(arguments))
         try:
             return self._bridge[name](*arguments)
@@ -144,14 +153,29 @@ class State:
         self.reserve(_size_of(entries) + _size_of(entries.values()))
         return self._runtime.table_from(entries)
 
-    def entries(self, table: Any, most: int | None = None) -> list[tuple[Any, Any]]:
-        """A table's own keys and values, whatever its metatable says."""
+    def entries(self, table: Any, room: float = math.inf) -> list[tuple[Any, Any]]:
+        """A table's own keys and values, whatever its metatable says, if their weight is within `room`."""
+        self.check_usable()
         entries = []
-        for entry in islice(table.items(), most):
+        for entry in table.items():
             entries.append(entry)
+            if (room := room - weight(entry[0]) - weight(entry[1]) + 1) < 0:
+                raise self.too_many_values()
             if not len(entries) & 0xFF:  # the tables among them each take a slot in the registry
                 self.reserve(64 * len(entries))
         return entries
+
+    def unpacked(self, packed: Any) -> list[Any]:
+        """The values of a `table.pack`."""
+        entries = dict(self.entries(packed, self.settings.max_result_values.value))
+        return [entries.get(index) for index in range(1, entries[b"n"] + 1)]
+
+    def check_usable(self) -> None:
+        if self.abandoned:
+            raise RuntimeError("This Lua value was made before Lua had to be started afresh; restart the server.")
+
+    def too_many_values(self) -> MemscopeError:
+        return self.settings.max_result_values.exceeded("The number of values in a result")
 
     def outgoing(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """Lua's values, once there is room to return them."""
@@ -178,10 +202,9 @@ class State:
         return self._runtime.execute(source, *arguments, name=b"=memscope")
 
 
-def unpacked(packed: Any) -> list[Any]:
-    """The values of a `table.pack`."""
-    entries = dict(packed.items())
-    return [entries.get(index) for index in range(1, entries[b"n"] + 1)]
+def weight(value: Any) -> int:
+    """How many values this one counts for. Python gets its own copy of a string each time that it occurs."""
+    return 1 + (len(value) // _BYTES_PER_VALUE if isinstance(value, bytes | str) else 0)
 
 
 def encode_text(text: str) -> bytes:

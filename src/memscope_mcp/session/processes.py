@@ -61,6 +61,8 @@ class ProcessDirectory:
         if not candidates:
             nearest = suggestion(name, (process.name for process in self._host.processes()))
             detail = f"No process has {quoted(name)} in its name.{nearest} The processes tool lists them."
+            if wanted.isdigit():
+                detail += " A pid must be given as a number."
             raise MemscopeError(Code.PROCESS_NOT_FOUND, detail)
         for whole_name in (wanted, wanted + ".exe"):
             if exact := [process for process in candidates if whole_name in process.names]:

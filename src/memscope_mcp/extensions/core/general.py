@@ -22,8 +22,9 @@ _WRAPPERS = (
 class Script(Functions):
     @lua_function("help", fails=Fails.NEVER, example='help("readInteger")', yields_to_plugins=True)
     def help(self, subject: Text | None = None) -> str:
-        """Text: the topics, one topic with a recipe, or one function with an example. Other words search. Return it."""
-        return Manual(self.server.registry, self.engine.functions).page(subject or "")
+        """Text: the topics, one topic with a recipe, or one function with an example. Other words search."""
+        self.engine.run.help_text = page = Manual(self.server.registry, self.engine.functions).page(subject or "")
+        return page
 
     @lua_function("print", fails=Fails.NEVER, example='print("health", 731, true) --> nil')
     def print(self, *values: Value) -> None:

@@ -8,8 +8,8 @@ from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.extensions.core.numbers import within
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
-from memscope_mcp.lua.parameters import Address, Data, Flag, Integer
-from memscope_mcp.lua.state import ByteTable, encode_text
+from memscope_mcp.lua.parameters import Address, Flag, Integer, Value
+from memscope_mcp.lua.state import ByteTable, encode_text, type_name
 from memscope_mcp.values.types import CSTRING, MAX_TEXT_UNITS, WSTRING, Bytes, Composite, Text, byte_string, find_type
 
 
@@ -154,18 +154,20 @@ class Reads(Functions):
         fails=Fails.NIL,
         example='readStruct(player, {health = "int32@0", name = "cstring@0x10"}) --> {health = 731, name = "Alice"}',
     )
-    def structure(self, address: Address, fields: Data) -> Any:
+    def structure(self, address: Address, fields: Value) -> Any:
         """Named fields, each given as "type@offset" with a type of the read tool. A field that fails is left out."""
         self.session.lease().check_alive()
         valid_pointer(address)
-        if not isinstance(fields, dict | list):
+        if type_name(fields) != "table":
             raise MemscopeError(Code.INVALID_ARGUMENT, 'fields must be a table such as {health = "int32@0x10"}')
         values = {}
-        for key, field in fields.items() if isinstance(fields, dict) else enumerate(fields, 1):
+        for key, field in self.engine.interpreter.state.entries(fields):
             try:
                 values[key] = self._field(address, field)
             except MemscopeError as error:
-                cause = MemscopeError(error.error, f"field {key}: {error}")
+                cause = MemscopeError(
+                    error.error, f"field {key.decode(errors='replace') if isinstance(key, bytes) else key}: {error}"
+                )
                 self.engine.interpreter.record_failure("readStruct", cause)
                 if error.error is Code.UNKNOWN_TYPE:
                     self.engine.run.output.add_line(encode_text(f"readStruct: {cause}"))
@@ -177,14 +179,15 @@ class Reads(Functions):
         return self.byte_table(address, count)
 
     def _field(self, base: int, field: Any) -> Any:
-        type_name, separator, offset_text = field.partition("@") if isinstance(field, str) else ("", "", "")
+        text = field.decode(errors="replace") if isinstance(field, bytes) else type_name(field)
+        kind, separator, offset_text = text.partition("@")
         if not separator or (offset := parse_offset(offset_text)) is None:
-            raise MemscopeError(Code.INVALID_ARGUMENT, f'{quoted(field)} is not of the form "type@offset"')
-        return self._value(base + offset, type_name)
+            raise MemscopeError(Code.INVALID_ARGUMENT, f'{quoted(text)} is not of the form "type@offset"')
+        return self._value(base + offset, kind)
 
-    def _value(self, address: int, type_name: str) -> Any:
+    def _value(self, address: int, kind: str) -> Any:
         """Unlike the read tool's, floats are not rounded and pointers are numbers."""
-        value_type = find_type(type_name)
+        value_type = find_type(kind)
         if isinstance(value_type, Text):
             return self._text(address, value_type, MAX_TEXT_UNITS)
         if isinstance(value_type, Bytes):
