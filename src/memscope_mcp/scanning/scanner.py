@@ -22,7 +22,7 @@ from memscope_mcp.session.lease import Lease
 from memscope_mcp.settings import MIB
 from memscope_mcp.target import Span
 
-CHUNK_SIZE = MIB if sys.platform == "win32" else 4 * MIB  # the best that was measured
+CHUNK_SIZE = MIB // 2 if sys.platform == "win32" else 4 * MIB  # the best that was measured
 _MAX_THREADS = 4  # more would wait for the memory bus and the GIL
 _SCAN_CODES = {
     Code.NOT_ATTACHED: Code.PROCESS_NOT_ATTACHED,
