@@ -1,6 +1,5 @@
 """Our reading of loaded images, against pyelftools' reading of their files and the loader's own answers."""
 
-import os
 from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
@@ -48,7 +47,7 @@ def test_sections_never_come_from_a_file_that_replaced_the_loaded_one(session, c
     copy_as(TARGET, path)
     lease = session.refresh()
     assert lease.resolve("swap.so!library_value").value == value
-    if os.geteuid() == 0:  # root can still open the old file
+    if child.files_can_be_followed():
         assert lease.images.sections(module) == sections
     else:
         assert error_of(lease.images.sections, module).error is Code.INVALID_IMAGE

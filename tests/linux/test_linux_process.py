@@ -183,7 +183,7 @@ def test_unused_shared_memory_is_not_brought_into_being(server, child, unique, n
     finally:
         path.unlink()
     assert [address - block for address in addresses(reply)] == ([8, size // 2] if named else [8])
-    assert reply["status"]["read_gaps_detected"] is (not named and os.geteuid() != 0)
+    assert reply["status"]["read_gaps_detected"] is (not named and not child.files_can_be_followed())
     assert procfs.status_number(child.pid, "RssShmem") < 1024
 
 

@@ -1,5 +1,6 @@
 """Starts and drives tests/programs/target.c."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -88,6 +89,10 @@ class Child:
         self.poke(address, data)
         self.do("repeat", address, size, f"{len(data):x}")
         return address
+
+    def files_can_be_followed(self):
+        """Whether Linux lets us open what the child has mapped, which takes more than root in a container."""
+        return os.access(next(Path(f"/proc/{self.pid}/map_files").iterdir()), os.R_OK)
 
     def own_symbol(self, name):
         return self.symbol(self.path if WINDOWS else "", name)
