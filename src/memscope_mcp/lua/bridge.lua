@@ -1,7 +1,8 @@
 -- The Lua side of calls between the server and scripts.
-local checkpoint = ...
+local checkpoint, heap_limit = ...
 
-local error, load, next, pcall, rawget, tostring, type = error, load, next, pcall, rawget, tostring, type
+local error, load, next, pcall, rawget = error, load, next, pcall, rawget
+local select, tostring, type = select, tostring, type
 local format, match, concat, sort, pack = string.format, string.match, table.concat, table.sort, table.pack
 local getinfo, metatable_of = debug.getinfo, debug.getmetatable
 
@@ -19,12 +20,23 @@ local function returned(first, ...)
   error(message, 2)
 end
 
+-- Python gets its own copy of each string, however often one is repeated.
+local function check_size(...)
+  local size = 0
+  for _, value in next, { ... } do size = size + (type(value) == "string" and #value or 0) end
+  if size > heap_limit then error("not enough memory", 0) end
+end
+
 function bridge.wrap(call, shortcut)
-  if not shortcut then return function(...) return returned(call(...)) end end
+  local function general(...)
+    if select("#", ...) > 4 then check_size(...) end
+    return returned(call(...))
+  end
+  if not shortcut then return general end
   return function(...)
     local value = shortcut((...))
     if value then return value end
-    return returned(call(...))
+    return general(...)
   end
 end
 

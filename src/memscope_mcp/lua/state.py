@@ -74,7 +74,8 @@ class State:
         [self._runtime.table() for _ in range(1000)]
         self._xpcall = self._runtime.eval(b"xpcall")  # Lua's own, before it is wrapped
         checkpoint, self._begin_run, self.clear_hook, self._fall_silent = self._load("interrupt", services.must_stop)
-        self._bridge = {name.decode(): value for name, value in self._load("bridge", checkpoint).items()}
+        bridge = self._load("bridge", checkpoint, settings.max_lua_heap.value)
+        self._bridge = {name.decode(): value for name, value in bridge.items()}
         self._load("patterns", checkpoint, pattern_steps)
         self.globals, self._reset_library = self._load("library", settings.read_only, checkpoint, *services[1:])
         self.raise_marker = self._bridge["RAISE"]

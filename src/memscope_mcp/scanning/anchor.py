@@ -37,7 +37,7 @@ class Anchor(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def choose_anchor(pattern: Pattern) -> Anchor | None:
+def choose_anchor(pattern: Pattern, *, alone: bool) -> Anchor | None:
     """None for a pattern that hits too often for a callback at each hit."""
     totals = [0.0, *accumulate(surprise(pattern))]
 
@@ -48,7 +48,8 @@ def choose_anchor(pattern: Pattern) -> Anchor | None:
     literals = [(start, start + _literal_length(pattern.masks[start : start + _LITERAL_LENGTH])) for start in starts]
     if rare := [literal for literal in literals if weight(literal) >= _RARE_ENOUGH]:
         # A lone literal is found by its first two bytes, so those should not be the likes of 48 8B.
-        start, end = max(rare, key=lambda span: (min(weight((span[0], span[0] + 2)), _RARE_PAIR), weight(span)))
+        rare_pair = _RARE_PAIR if alone else 0
+        start, end = max(rare, key=lambda span: (min(weight((span[0], span[0] + 2)), rare_pair), weight(span)))
     else:
         windows = [
             (start, start + len(pattern.masks[start : start + _WINDOW_LENGTH].rstrip(b"\0"))) for start in starts

@@ -18,7 +18,8 @@ class Matcher:
     def __init__(self, patterns: Sequence[Pattern], alignment: int = 1) -> None:
         self._patterns = patterns
         self._alignment = alignment
-        self._anchors = {index: anchor for index, pattern in enumerate(patterns) if (anchor := choose_anchor(pattern))}
+        anchors = (choose_anchor(pattern, alone=len(patterns) == 1) for pattern in patterns)
+        self._anchors = {index: anchor for index, anchor in enumerate(anchors) if anchor}
         self._numbers = [(int.from_bytes(values), int.from_bytes(masks)) for values, masks in patterns]
         self._frequent: set[int] = set()
         self._retry_in = 0
