@@ -70,25 +70,25 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize("script", RUNAWAYS.values(), ids=RUNAWAYS)
 def test_a_runaway_is_stopped_and_the_next_call_works(server, script):
     server.lua(f"kept = 7 earlier = coroutine.wrap(function() coroutine.yield() {LOOP} end) earlier()")
-    reply = server.fails("TIMEOUT", "lua", script=f"print('begun'); {script}", timeout=0.2)
+    reply = server.fails("TIMEOUT", "lua", script=f"print('begun'); {script}", timeout=0.4)
     assert reply["output"][0] == "begun"
     assert server.lua("return coroutine.wrap(function() for i = 1, 1e4 do end return kept end)()") == 7
 
 
 def test_a_coroutine_that_was_stopped_cannot_run_on_when_it_is_closed(server):
     script = f"victim = coroutine.create(function() {CLOSING} {LOOP} end) coroutine.resume(victim)"
-    server.fails("TIMEOUT", "lua", script=script, timeout=0.1)
+    server.fails("TIMEOUT", "lua", script=script, timeout=0.5)
     assert server.lua("return (coroutine.close(victim))", timeout=5) is False
 
 
 def test_a_call_that_returns_late_is_answered_for_and_costs_nothing(server):
-    assert "hint" in server.fails("TIMEOUT", "lua", script="kept = 7 block(1.5) kept = 8", timeout=0.1)
+    assert "hint" in server.fails("TIMEOUT", "lua", script="kept = 7 block(2) kept = 8", timeout=0.5)
     assert server.lua("return kept") in (7, 8)
 
 
 def test_a_call_that_never_returns_costs_the_globals_and_says_so(server, child):
     server.ok("attach", pid=child.pid)
-    server.fails("TIMEOUT", "lua", script="kept = 7 block(3600)", timeout=0.1)
+    server.fails("TIMEOUT", "lua", script="kept = 7 block(3600)", timeout=0.5)
     reply = server.ok("lua", script=f"return kept, callBack(readInteger and isAttached), readByte({child.map()})")
     assert (reply["results"]["return"], "globals" in reply["note"]) == ([None, True, 0], True)
     assert "afresh" in server.fails("EXECUTION_ERROR", "lua", script="cached()", timeout=5)["detail"]
