@@ -11,6 +11,7 @@ from memscope_mcp.session.debug_session import DebugSession
 from memscope_mcp.settings import Settings
 from tests.support.child import EXE, TARGET, Child, copy_as
 from tests.support.client import Server
+from tests.support.raw import RawServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 settings.load_profile("seeded")
@@ -71,6 +72,12 @@ def session(host):
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("home")) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def raw(tmp_path_factory):
+    with RawServer(tmp_path_factory.mktemp("home")) as server:
         yield server
 
 

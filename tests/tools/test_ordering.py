@@ -2,16 +2,7 @@
 
 import json
 
-import pytest
-
 from tests.support.child import Child
-from tests.support.raw import RawServer
-
-
-@pytest.fixture(scope="module")
-def raw(tmp_path_factory):
-    with RawServer(tmp_path_factory.mktemp("home")) as server:
-        yield server
 
 
 def replies(raw, count):

@@ -4,17 +4,10 @@ import pytest
 
 from tests.support.child import MIB, PAGE
 from tests.support.client import span
-from tests.support.raw import RawServer
 
 SIZE = 32 * MIB
 # In memory full of AB CD this matches everywhere but for its last byte, which is the slowest case there is.
 SLOW_PATTERN = "ABCD" * 500 + "CD"
-
-
-@pytest.fixture(scope="module")
-def raw(tmp_path_factory):
-    with RawServer(tmp_path_factory.mktemp("home")) as server:
-        yield server
 
 
 @pytest.fixture

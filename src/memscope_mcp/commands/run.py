@@ -13,7 +13,7 @@ from memscope_mcp.cancel import Token
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.lua.saved import read_script
 from memscope_mcp.paths import DataFolder
-from memscope_mcp.server.reply import Encoder
+from memscope_mcp.server.reply import Encoder, envelope
 from memscope_mcp.server.wire import claim_stdout
 from memscope_mcp.settings import Settings
 
@@ -39,7 +39,7 @@ def run_script(
     try:
         reply = {"success": True, **future.result()}
     except MemscopeError as error:
-        reply = {"success": False, **error.fields()}
+        reply = envelope(error)
     print(json.dumps(Encoder(settings).portable(reply), ensure_ascii=False, indent=2), file=output, flush=True)
     return 0 if reply["success"] else 1
 

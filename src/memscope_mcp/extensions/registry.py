@@ -31,12 +31,12 @@ class ExecutionInterrupt:
 
     def check(self) -> None:
         """Raises once the script is out of time or cancelled."""
-        if run := self._engine.run_of_this_thread():
+        if run := self._engine.interpreter.run_of_this_thread():
             run.check()
 
     @property
     def deadline_ns(self) -> int | None:
-        run = self._engine.run_of_this_thread()
+        run = self._engine.interpreter.run_of_this_thread()
         return int(run.token.deadline * 1e9) if run and run.token.deadline < 1e18 else None
 
 

@@ -48,10 +48,6 @@ class Engine:
     def run(self) -> Run:
         return self.interpreter.active_run()
 
-    def run_of_this_thread(self) -> Run | None:
-        run = self.interpreter.run
-        return run if run and run.is_on_this_thread() else None
-
     def define(self, name: str, function: Function) -> None:
         self.functions.pop(name, None)
         self.functions[name] = function

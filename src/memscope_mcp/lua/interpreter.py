@@ -30,8 +30,12 @@ class Interpreter:
         self.state = State(settings, services)
         self.plugin_values = PluginValues(self.state, lambda call: self._plugin_call("a plugin", call), self.active_run)
 
+    def run_of_this_thread(self) -> Run | None:
+        run = self.run
+        return run if run and run.is_on_this_thread() else None
+
     def active_run(self) -> Run:
-        if not (run := self.run) or not run.is_on_this_thread():
+        if not (run := self.run_of_this_thread()):
             raise RuntimeError("Lua can be entered only while a script runs, and on its thread.")
         return run
 

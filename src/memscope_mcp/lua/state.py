@@ -16,6 +16,7 @@ _HEADROOM = 8 * MIB
 _SLACK = 256 << 10
 _BYTES_PER_VALUE = 64
 _BYTES_PER_ENTRY = 100  # while a table doubles
+_TYPE_NAMES = {type(None): "nil", bool: "boolean", int: "number", float: "number", bytes: "string"}
 
 
 class ByteTable(NamedTuple):
@@ -39,8 +40,7 @@ class LuaFailureError(RuntimeError):
 
 def type_name(value: Any) -> str:
     """What Lua's `type` says of a value that came from Lua."""
-    simple = {type(None): "nil", bool: "boolean", int: "number", float: "number", bytes: "string"}
-    return simple.get(type(value)) or lua_type(value) or "userdata"
+    return _TYPE_NAMES.get(type(value)) or lua_type(value) or "userdata"
 
 
 def is_lua_object(value: Any) -> bool:

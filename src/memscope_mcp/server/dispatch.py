@@ -15,7 +15,7 @@ from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.server.arguments import BadArgumentsError, read_arguments
 from memscope_mcp.server.call_log import CallLog, withheld
-from memscope_mcp.server.reply import Encoder, Paged, Reply
+from memscope_mcp.server.reply import Encoder, Paged, Reply, envelope
 from memscope_mcp.server.tools import TOOLS
 from memscope_mcp.server.tools.tool import Call, Tool
 
@@ -57,7 +57,7 @@ class Dispatcher:
         except BadArgumentsError as error:
             return _plain_error(f"{name}: {error}")
         except MemscopeError as error:
-            return _result(tool, *self._encoder.encode({"success": False, **error.fields()}))
+            return _result(tool, *self._encoder.encode(envelope(error)))
         token = Token(wants_progress=send_progress is not None)
         self._running.add(token)
         try:
@@ -65,7 +65,7 @@ class Dispatcher:
         except BadArgumentsError as error:
             return _plain_error(f"{name}: {error}")
         except MemscopeError as error:  # the answer for a script that is stuck
-            return self._conclude(request, {"success": False, **error.fields()})
+            return self._conclude(request, envelope(error))
         finally:
             token.cancel()
             self._running.discard(token)
@@ -101,7 +101,7 @@ class Dispatcher:
             logger.exception("The tool %s failed.", tool.name)
             code = Code.INTERNAL_SCAN_ERROR if tool.strict else Code.INTERNAL_ERROR
             failure = MemscopeError(code, f"An unexpected failure in the server: {type(error).__name__}: {error}")
-        return self._conclude(request, {"success": False, **failure.fields()})
+        return self._conclude(request, envelope(failure))
 
     def _conclude(self, request: _Request, result: Reply | Paged) -> types.CallToolResult:
         reply, text = self._encoder.encode(result, request.note)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
+from memscope_mcp.errors import MemscopeError
 from memscope_mcp.settings import Settings
 from memscope_mcp.values.encode import MAX_EXACT_DOUBLE
 
@@ -25,6 +26,10 @@ class Paged(NamedTuple):
 def truncation(field: str, shown: int, total: int, hint: str) -> Reply:
     """The `truncated` key of a reply, if anything was left out."""
     return {"truncated": {"field": field, "shown": shown, "total": total, "hint": hint}} if shown < total else {}
+
+
+def envelope(error: MemscopeError) -> Reply:
+    return {"success": False, **error.fields()}
 
 
 def with_note(reply: Reply, *notes: str | None) -> Reply:

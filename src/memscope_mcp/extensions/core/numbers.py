@@ -12,9 +12,9 @@ from memscope_mcp.lua.parameters import WORD, Integer, Value, to_integer, wrong_
 _HEX = re.compile(rb"\s*(-?)(?:0[xX])?([0-9a-fA-F]+)(?:`([0-9a-fA-F]{8}))?[hH]?\s*")
 
 
-def within(value: int, maximum: int) -> int:
-    if not 0 <= value <= maximum:
-        raise MemscopeError(Code.VALUE_OUT_OF_RANGE, f"{value} is outside 0 to {maximum}")
+def within(value: int, least: int, greatest: int) -> int:
+    if not least <= value <= greatest:
+        raise MemscopeError(Code.VALUE_OUT_OF_RANGE, f"{value} is outside {least} to {greatest}")
     return value
 
 
@@ -131,11 +131,11 @@ class Numbers(Functions):
     @lua_function("safeInt", fails=Fails.NIL, example="safeInt(7.9, 100) --> 7")
     def safe_int(self, value: Integer, max: Integer = 0x7FFFFFFF) -> int:
         """The value as an integer, if it is from 0 to max."""
-        return within(value, max)
+        return within(value, 0, max)
 
 
 def _bit_count(count: int) -> int:
-    return min(within(count, WORD), 64)
+    return min(within(count, 0, WORD), 64)
 
 
 def _comparable(value: Any) -> Any:

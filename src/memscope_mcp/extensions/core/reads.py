@@ -38,7 +38,7 @@ class Reads(Functions):
     @lua_function("readIntegerSafe", fails=Fails.NIL, example="readIntegerSafe(player, 1000) --> 731")
     def plausible_int32(self, address: Address, max: Integer = 0x7FFFFFFF) -> int:
         """A 32-bit integer, if it is from 0 to max."""
-        return within(self.int32(address), max)
+        return within(self.int32(address), 0, max)
 
     @lua_function("readQword", "readUInt64", fails=Fails.NIL, example="readQword(player + 8) --> player + 0x10")
     def int64(self, address: Address) -> Any:

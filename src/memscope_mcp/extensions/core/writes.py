@@ -3,6 +3,7 @@
 import struct
 
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.extensions.core.numbers import within
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.extensions.core.reads import valid_pointer
 from memscope_mcp.lua.declaration import Fails, lua_function
@@ -28,14 +29,14 @@ class Writes(Functions):
     )
     def int16(self, address: Address, value: Integer) -> bool:
         """Writes a signed 16-bit integer, which must fit."""
-        return self._write(address, low_bytes(_fitting(value, -0x8000, 0x7FFF), 2))
+        return self._write(address, low_bytes(within(value, -0x8000, 0x7FFF), 2))
 
     @lua_function(
         "writeInteger", fails=Fails.FALSE, example="writeInteger(player, 0xFFFFFFFF)\nreadInteger(player) --> -1"
     )
     def int32(self, address: Address, value: Integer) -> bool:
         """Writes a 32-bit integer, signed or unsigned, which must fit."""
-        return self._write(address, low_bytes(_fitting(value, -0x80000000, 0xFFFFFFFF), 4))
+        return self._write(address, low_bytes(within(value, -0x80000000, 0xFFFFFFFF), 4))
 
     @lua_function(
         "writeQword",
@@ -45,7 +46,7 @@ class Writes(Functions):
     )
     def int64(self, address: Address, value: Integer) -> bool:
         """Writes a 64-bit integer."""
-        return self._write(address, low_bytes(_fitting(value, -(1 << 63), (1 << 64) - 1), 8))
+        return self._write(address, low_bytes(within(value, -(1 << 63), (1 << 64) - 1), 8))
 
     @lua_function(
         "writeUInt16", fails=Fails.FALSE, example="writeUInt16(player, 0x12345)\nreadInteger(player) --> 0x2345"
@@ -93,7 +94,7 @@ class Writes(Functions):
     def string(self, address: Address, text: Text, maxlen: Integer = 256) -> bool:
         """Writes UTF-8 text and a terminator, in maxlen bytes at most. Longer text is cut between two characters."""
         data = encode_text(text)
-        if len(data) > (room := _fitting(maxlen, 1, 1 << 63) - 1):
+        if len(data) > (room := within(maxlen, 1, 1 << 63) - 1):
             self.engine.run.note(f"writeString cut its text to fit maxlen={maxlen}.")
             text = text[:room]
             while (excess := len(data := encode_text(text)) - room) > 0:
@@ -112,9 +113,3 @@ class Writes(Functions):
             lease.attachment.check_changeable()
             lease.write(valid_pointer(address), data)
         return True
-
-
-def _fitting(value: int, least: int, greatest: int) -> int:
-    if not least <= value <= greatest:
-        raise MemscopeError(Code.VALUE_OUT_OF_RANGE, f"{value} is outside {least} to {greatest}")
-    return value
