@@ -69,6 +69,8 @@ def bench(only: str | None, arguments: list[str]) -> int:
         peer = []
         if platform.system != sys.platform:
             peer = ["--peer", wine.windows_path(wine.prepare_peer("memscope-mcp==0.4.0"))]
+        elif wine.available():
+            peer = ["--frida", str(native.prepare_peer("frida"))]
         print(f"\nBenchmarks: {platform.title}", flush=True)
         failed |= _stream(platform, "-m", "benchmarks", *peer, *arguments)
     return failed

@@ -57,10 +57,7 @@ def prepare() -> None:
 
 
 def prepare_peer(requirement: str) -> Path:
-    """A folder of its own with `requirement` and its dependencies, to be run as a black box."""
-    folder = DEV / "peers" / requirement.replace("==", "-")
-    once(requirement, folder / "stamp", (), lambda: native.uv_install(*_FOR_WINDOWS, "--target", folder, requirement))
-    return folder
+    return native.prepare_peer(requirement, *_FOR_WINDOWS)
 
 
 def _wine() -> str:

@@ -4,9 +4,11 @@ import json
 import sys
 
 from memscope_mcp.backends import native_host
+from memscope_mcp.calls.caller import Caller
 from memscope_mcp.extensions.core import CORE_EXTENSIONS
 from memscope_mcp.extensions.core.parts import Server
 from memscope_mcp.extensions.registry import Registry
+from memscope_mcp.hooking.manager import Hooking
 from memscope_mcp.lua.engine import Engine
 from memscope_mcp.lua.saved import SavedScripts
 from memscope_mcp.lua.session_thread import SessionThread
@@ -17,6 +19,7 @@ from memscope_mcp.scanning.scanner import Scanner
 from memscope_mcp.session.debug_session import DebugSession
 from memscope_mcp.session_log import SessionLog
 from memscope_mcp.settings import Settings
+from memscope_mcp.x64.conventions import convention_of
 
 _DETACH_SECONDS = 10
 
@@ -32,8 +35,12 @@ class App:
         self.scripts = SavedScripts(folder.scripts)
         self.thread = SessionThread()
         self.engine = Engine(settings, self.thread, self.session.resolve)
-        self.registry = Registry(self.engine, self.session)
-        server = Server(self.session, self.scanner, self.engine, self.registry, folder, self.log)
+        caller = Caller(convention_of(self.session.host.platform))
+        self.hooking = Hooking(self.session, caller)
+        self.session.on_attach["hooks"] = self.hooking.forget_closed
+        self.session.on_detach["hooks"] = lambda _alive: self.hooking.close()  # before any plugin's
+        self.registry = Registry(self.engine, self.session, self.hooking)
+        server = Server(self.session, self.scanner, self.engine, self.registry, folder, self.log, caller, self.hooking)
         for extension in CORE_EXTENSIONS:
             self.registry.register(extension(server), is_core=True)
         # On the thread that will call them, since a plugin may hold something that is bound to its thread.
@@ -49,5 +56,6 @@ class App:
             self.thread.submit(self.session.detach).result(_DETACH_SECONDS)
         except TimeoutError:
             print("memscope-mcp: a plugin does not return, so the target was not detached.", file=sys.stderr)
+            self.hooking.close()
         finally:
             self.scanner.close()

@@ -66,6 +66,15 @@ class Code(StrEnum):
     SECTION_NOT_FOUND = auto()
     TARGET_CHANGED = auto()
 
+    # Calls and hooks
+    ALREADY_HOOKED = auto()
+    EXECUTION_FAILED = auto()
+    INVALID_FLAGS = auto()
+    INVALID_RESULT_REF = auto()
+    INVALID_STATE = auto()
+    THREAD_FAILED = auto()
+    UNSAFE_PATCH = auto()
+
     # Scripts
     CANCELLED = auto()
     EXECUTION_ERROR = auto()

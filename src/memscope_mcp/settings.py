@@ -50,4 +50,6 @@ class Settings:
     max_lua_heap: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_LUA_HEAP", 512 * MIB, least=4 * MIB))
     max_nesting: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_NESTING", 100, least=8))
     max_output: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_OUTPUT", 4 * MIB))
+    max_ring: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_RING", 256 * MIB, least=MIB))
+    max_events: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_EVENTS", 256 * MIB, least=4096))
     max_result_values: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_RESULT_VALUES", 1_000_000, least=100))

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Any, BinaryIO, NamedTuple, Protocol
@@ -142,6 +143,46 @@ class Identity(NamedTuple):
     started: int  # in the system's own unit
 
 
+class SocketEnd(NamedTuple):
+    address: str
+    port: int
+
+
+class Socket(NamedTuple):
+    family: str  # IPv4 or IPv6
+    local: SocketEnd | None
+    remote: SocketEnd | None
+
+
+class Libraries(Protocol):
+    """What a backend must know of the target's code in order to run some of it."""
+
+    def function(self, name: str) -> int:
+        """A function of the system's own libraries. Raises `UNSUPPORTED_TARGET` if there is none."""
+
+    def is_program_code(self, address: int) -> bool:
+        """Whether this is outside the loader, the C library and the allocator."""
+
+
+class RemoteThread(Protocol):
+    def wait(self, seconds: float) -> bool:
+        """Whether the thread has left our code for good."""
+
+    def close(self) -> None:
+        """Forget it. If it is still running, it carries on."""
+
+
+class StoppedThread(Protocol):
+    @property
+    def next_instruction(self) -> int: ...
+
+    @property
+    def stack_pointer(self) -> int: ...
+
+    def move(self, new_addresses: dict[int, int]) -> None:
+        """Where the thread would go on at one of these addresses, have it go on at the new one."""
+
+
 class Control(Protocol):
     def write(self, address: int, data: bytes) -> int:
         """Write without looking at page protections, and return how many leading bytes arrived."""
@@ -152,6 +193,23 @@ class Control(Protocol):
     def free(self, address: int) -> None: ...
 
     def protect(self, address: int, size: int, protection: int) -> None: ...
+
+    def overwrite(self, address: int, data: bytes) -> int:
+        """Like `write`, for one region that may be read-only. Its protection is the same afterwards."""
+
+    def stop_threads(self, libraries: Libraries) -> AbstractContextManager[Sequence[StoppedThread]]:
+        """All of them, or `THREAD_FAILED`. They go on afterwards, also if the server is killed meanwhile."""
+
+    def start_thread(self, entry: int, libraries: Libraries) -> RemoteThread:
+        """A new thread that calls `entry`. Raises `THREAD_FAILED`."""
+
+    def has_shadow_stack(self) -> bool: ...
+
+    def thread_id_offset(self) -> int | None:
+        """Where each thread finds its own id, from FS on Linux and from GS on Windows; None if that is unknown."""
+
+    def close(self) -> None:
+        """Take back what the methods above have left in the target for their own use."""
 
 
 class Target(Protocol):
@@ -188,6 +246,9 @@ class Target(Protocol):
         """In load order, as far as that is known."""
 
     def threads(self) -> list[Thread]: ...
+
+    def socket(self, descriptor: int) -> Socket | None:
+        """Raises `INVALID_ARGUMENT` for what is no Internet socket. None where only the target itself can tell."""
 
     def module_files(self, module: Module) -> Iterator[BinaryIO]:
         """Open files that may be the one `module` was loaded from, likeliest first. The caller checks them."""

@@ -20,8 +20,13 @@ CONTRACT = {
         writeUInt64 writePointer writeFloat writeDouble writeBool writeString writeBytes readRaw""",
     "module_scan": """getAddress getModuleBase getModuleSize getModules getModuleFromAddress formatAddress resolveExport
         readPointerChain AOBScan scanString scanPointer AOBScanMany""",
+    "execution": """executeCode call executeCodeEx callSequence callSequenceResults allowUnsafeCodeExecution alloc
+        allocateMemory allocString freeMemory freeString free callFunction""",
+    "hooking": """createRingBuffer hookFunction unhookFunction listHooks readRingBuffer ringBufferStats ringBufferMarker
+        destroyRingBuffer traceFunction readEvents stopEvents patchBytes""",
     "process": """attach openProcess detach isAttached getAttachedProcess getProcessList getProcessInfo isBeingDebugged
         getEnvironment getModulesRemote getThreads getServices getMemoryRegions getRegionInfo""",
+    "network": "getSocketInfo",
 }
 
 

@@ -7,6 +7,7 @@ import pytest
 from devtools.reference import PAGE, core_declarations, reference
 from memscope_mcp.extensions.topics import TOPICS
 from tests.support.child import TARGET, Child, copy_as
+from tests.support.workloads import Workloads
 
 DECLARATIONS = [row for _, declarations in core_declarations().values() for row in declarations]
 FITS = """
@@ -27,6 +28,7 @@ class Game:
         fields = (731, 1.5, player + 0x10, b"Alice", "Chief".encode("utf-16-le"), *range(1, 17), 2.5)
         self.bytes = struct.pack("<ifQ16s16s16fd", *fields)
         child.poke(child.own_symbol("current_player"), struct.pack("<Q", player))
+        child.poke(child.own_symbol("server_socket"), struct.pack("<Q", Workloads(child).run("listen_on_loopback", 4)))
 
     def run(self, script):
         self.child.poke(self.player, self.bytes)
@@ -63,6 +65,9 @@ RECIPE_RESULTS = {
     "module_scan": lambda result, name: (
         [(row["health"], row["pointer"].split("+")[0]) for row in result] == [(731, name)]
     ),
+    "execution": lambda result, _: result == "Alice has 731 health",
+    "hooking": lambda result, _: [(row["args"], row["result"]) for row in result["rows"]] == [([40, 2], 42)],
+    "network": lambda result, _: result.startswith("127.0.0.1:"),
     "process": lambda result, name: result["path"].endswith(name) and result["threads"] > 0 < result["private_kib"],
     "addresses": lambda result, _: (result["value"], result["name"]) == (731, "Alice"),
     "scripts": lambda result, _: result == 1000,

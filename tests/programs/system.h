@@ -12,6 +12,7 @@ static DWORD protection(const char *name) {
     if (!strcmp(name, "rw")) return PAGE_READWRITE;
     if (!strcmp(name, "r")) return PAGE_READONLY;
     if (!strcmp(name, "rx")) return PAGE_EXECUTE_READ;
+    if (!strcmp(name, "rwx")) return PAGE_EXECUTE_READWRITE;
     if (!strcmp(name, "guard")) return PAGE_READWRITE | PAGE_GUARD;
     return PAGE_NOACCESS;
 }
@@ -51,6 +52,7 @@ static int protection(const char *name) {
     if (!strcmp(name, "rw")) return PROT_READ | PROT_WRITE;
     if (!strcmp(name, "r")) return PROT_READ;
     if (!strcmp(name, "rx")) return PROT_READ | PROT_EXEC;
+    if (!strcmp(name, "rwx")) return PROT_READ | PROT_WRITE | PROT_EXEC;
     return PROT_NONE;
 }
 

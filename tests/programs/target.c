@@ -20,7 +20,13 @@ EXPORT unsigned char data_marker[16] = {0xD1, 0x7A, 0x93, 0xE5, 0xB6, 0x2C, 0x9F
 EXPORT unsigned char zeroed_globals[1 << 16];
 EXPORT void *current_player;
 
+EXPORT u64 server_socket;
+
 EXPORT int add_numbers(int a, int b) { return a + b; }
+
+EXPORT int describe_player(const char *player, char *text, int size) {
+    return snprintf(text, size, "%s has %d health", player + 0x10, *(const int *)player);
+}
 
 static u64 next_random(u64 *state) {
     u64 z = *state += 0x9E3779B97F4A7C15;
@@ -110,6 +116,7 @@ static u64 obey(const char *command, unsigned char *a, u64 b, const char *text) 
     if (!strcmp(command, "own_marker")) return (u64)data_marker;
     if (!strcmp(command, "thread")) return start_thread(idle);
     if (!strcmp(command, "call")) return ((int (*)(int, int))a)(b, b);
+    if (!strcmp(command, "run")) return ((u64 (*)(u64))a)(b);
     if (!strcmp(command, "nap")) nap(b);
     else if (!strcmp(command, "poke")) poke(a, text);
     else if (!strcmp(command, "heap")) fill_like_a_heap((u64 *)a, b / 8);

@@ -11,6 +11,7 @@ PROGRAMS = Path(__file__).parents[2] / ".dev" / "programs" / sys.platform
 EXE, LIBRARY_SUFFIX = (".exe", ".dll") if WINDOWS else ("", ".so")
 TARGET = PROGRAMS / f"target{EXE}"
 LIBRARY = PROGRAMS / f"library{LIBRARY_SUFFIX}"
+WORKLOADS = PROGRAMS / f"workloads{LIBRARY_SUFFIX}"
 C_LIBRARY, C_FUNCTION = ("kernel32.dll", "CreateFileW") if WINDOWS else ("libc.so.6", "malloc")
 DATA_MARKER = bytes.fromhex("D1 7A 93 E5 B6 2C 9F A8 5B F3 61 DE")
 PAGE = 4096

@@ -39,6 +39,8 @@ class FakeTarget:
         self.memory[address - self.base : address - self.base + count] = data[:count]
         return count
 
+    overwrite = write
+
     def regions(self, within=ALL_MEMORY):
         clipped = (row.clipped(span) for span in within for row in self._regions)
         return (row for row in clipped if row.start < row.end)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from memscope_mcp.extensions.hook_manager import HookManager
 from memscope_mcp.extensions.session import Session
 from memscope_mcp.lua.plugin_values import Table
 
@@ -20,7 +21,7 @@ class ExtensionContext:
     session: Session
     table_factory: TableFactory
     log_error: Callable[[str, BaseException], None]
-    hook_manager: Any = None
+    hook_manager: HookManager = None  # type: ignore[assignment]  # the server always sets it
 
 
 class LuaExtension(ABC):

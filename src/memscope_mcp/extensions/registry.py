@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from memscope_mcp.extensions.base import ExtensionContext, LuaExtension
+from memscope_mcp.extensions.hook_manager import HookManager
 from memscope_mcp.extensions.session import Session, callback_key
+from memscope_mcp.hooking.manager import Hooking
 from memscope_mcp.lua.declaration import declaration_of
 from memscope_mcp.lua.engine import Engine, Function
 from memscope_mcp.lua.plugin_values import Table
 from memscope_mcp.session.debug_session import DebugSession
-
-CORE_NAMES = ("general", "memory", "module_scan", "execution", "hooking", "process", "network")
 
 
 class Registered(NamedTuple):
@@ -45,11 +45,12 @@ class EngineView(NamedTuple):
 
 
 class Registry:
-    def __init__(self, engine: Engine, session: DebugSession) -> None:
+    def __init__(self, engine: Engine, session: DebugSession, hooking: Hooking) -> None:
         self.extensions: dict[str, Registered] = {}
         self._engine = engine
         self._debug_session = session
         self._session = Session(session, self._check_callback_name)
+        self._hook_manager = HookManager(self._session, hooking)
         self._registering_thread: int | None = None
 
     def register(self, extension: LuaExtension, *, is_core: bool = False) -> None:
@@ -57,7 +58,7 @@ class Registry:
         entry = Registered(extension.name, extension.description, extension.instructions or "", is_core)
         if not entry.name or not all(isinstance(text, str) for text in entry[:3]):
             raise TypeError("name must be a non-empty string, and description and instructions must be strings")
-        if entry.name in self.extensions or (entry.name in CORE_NAMES and not is_core):
+        if entry.name in self.extensions:
             raise ValueError(f"the name '{entry.name}' is taken")
         self._registering_thread = threading.get_ident()
         try:
@@ -75,7 +76,7 @@ class Registry:
 
     def _context(self) -> ExtensionContext:
         engine = EngineView(ExecutionInterrupt(self._engine))
-        return ExtensionContext(engine, self._session, self._new_table, self._log_error)
+        return ExtensionContext(engine, self._session, self._new_table, self._log_error, self._hook_manager)
 
     def _checked(self, mapping: object) -> dict[str, Any]:
         if not isinstance(mapping, Mapping):

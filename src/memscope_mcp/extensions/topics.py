@@ -6,7 +6,7 @@ EXAMPLE_SETTING = (
     "(In examples the target is game.exe, pid 1234, and `player` is the address of an object in its heap: "
     '+0 int32 health 731, +4 float speed 1.5, +8 a pointer to its name, +0x10 the name "Alice", '
     '+0x20 the UTF-16 title "Chief", +0x30 the floats 1 to 16, +0x70 the double 2.5. '
-    "The exported global `current_player` points to it.)"
+    "The exported global `current_player` points to it, and `server_socket` is a listening socket.)"
 )
 
 
@@ -62,6 +62,39 @@ for _, name in ipairs(names) do
 end
 return found""",
     ),
+    "execution": Topic(
+        "",
+        "Each call runs on a new thread of the target, by the platform's convention. Nothing checks a function's "
+        "signature: wrong arguments, or a function that is not safe on another thread, can crash the target. A call "
+        "that times out goes on, and keeps its memory. Prefer callFunction, which has types and floats.",
+        """\
+-- Have the target fill a buffer
+local buffer = alloc(64)
+local length, problem = callFunction("game.exe!describe_player", {
+  args = {player, buffer, 64}, types = {"ptr", "ptr", "int32"}, ret = "int32"})
+if not length then error(problem.detail) end
+local text = readString(buffer)
+freeMemory(buffer)
+return text""",
+    ),
+    "hooking": Topic(
+        "",
+        "Hooks only observe. They outlast the script, so start a trace, let the program run, and read in a later call. "
+        "Prefer traceFunction. To copy a buffer, createRingBuffer and then hookFunction(x, spec), whose arguments "
+        "count from 1: name; type ('pre' copies before the call, 'post' after it); buffer_arg (1 to 4); length_arg "
+        "(1 to 4, or 0 for the result); max_capture; stack_args={5, 6}; deref_args={[4]=4} (post: the 4 or 8 bytes "
+        "that an argument points to); buffer_deref={arg=, offset=} and length_deref={arg=, offset=, size=} for a "
+        "pointer or a length behind an argument. A function that looks at its own return address is recorded "
+        "without results, and a note says so; intercept_return = true or false decides that yourself.",
+        """\
+-- Who calls this, with what, and what comes back?
+local id, problem = traceFunction("game.exe!add_numbers", {args = {"int32", "int32"}, ret = "int32"})
+if not id then error(problem.detail) end
+executeCode("game.exe!add_numbers", 40, 2)  -- usually the program calls it, and the rest is a later script
+local events = readEvents(id)
+stopEvents(id)
+return events""",
+    ),
     "process": Topic(
         "",
         "attach switches the whole server, its other tools included. A function with an optional pid looks at the "
@@ -75,6 +108,14 @@ for _, region in ipairs(getMemoryRegions("RW", 100000)) do
   if region.type == "MEM_PRIVATE" then bytes = bytes + region.size end
 end
 return {path = getProcessInfo().path, threads = #getThreads(), private_kib = bytes // 1024}""",
+    ),
+    "network": Topic(
+        "",
+        "A socket is a Winsock handle on Windows and a descriptor on Linux, such as the first argument of a traced "
+        "send. On Windows the answer takes a native call.",
+        """\
+local info = assert(getSocketInfo(readQword("game.exe!server_socket")), getLastError())
+return info.local_addr .. ":" .. info.local_port""",
     ),
     "addresses": Topic(
         "The expressions that every tool and function takes for an address",

@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from memscope_mcp.formats.image import Export, Image, Section, malformed, text_in
+from memscope_mcp.formats.unwind import EhFrame
 
 MAGIC = b"\x7fELF"
 _HEADER = "<4sBB10xHH12xQQ6xHHHHH"
 _HEADER_SIZE, _SEGMENT_SIZE = 64, 56
-_PT_LOAD, _PT_DYNAMIC, _PT_NOTE = 1, 2, 4
+_PT_LOAD, _PT_DYNAMIC, _PT_NOTE, _PT_GNU_EH_FRAME = 1, 2, 4, 0x6474E550
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_STRSZ, _DT_JMPREL = 2, 4, 5, 6, 7, 8, 10, 23
 _DT_DEBUG, _DT_GNU_HASH, _DT_VERSYM = 21, 0x6FFFFEF5, 0x6FFFFFF0
 _STT_TLS, _STT_GNU_IFUNC = 6, 10
@@ -99,6 +100,10 @@ class ElfImage:
             else:
                 exports.append(Export(text_in(names, name), offset, size))
         return exports
+
+    def functions(self) -> EhFrame:
+        headers = (segment.address - self.link_base for segment in self._segments if segment.type == _PT_GNU_EH_FRAME)
+        return EhFrame(self._image, next(headers, None))
 
     def debug_record(self) -> int:
         """Where the loader keeps its `r_debug`, which it notes in the executable; 0 if it has not."""

@@ -1,6 +1,7 @@
 """Sections and exports of a loaded PE image."""
 
 from memscope_mcp.formats.image import Export, Image, Section, malformed, text_in
+from memscope_mcp.formats.unwind import Pdata
 
 MAGIC = b"MZ"
 MACHINE_ARM64 = 0xAA64
@@ -23,6 +24,10 @@ class PeImage:
             Section(name.split(b"\0")[0].decode(errors="replace"), offset, max(virtual_size, file_size))
             for name, virtual_size, offset, file_size in rows
         ]
+
+    def functions(self) -> Pdata:
+        kind, directory_count, start, size = self._image.record("<H106xI24xII", self._optional_header)
+        return Pdata(self._image, start, size if kind == _PE32_PLUS and directory_count > 3 else 0)
 
     def exports(self) -> list[Export]:
         """Every export; those known by ordinal alone have an empty name."""

@@ -44,6 +44,18 @@ function bridge.identity(value) return format("%p", value) end
 function bridge.get(table, key) return table[key] end
 function bridge.set(table, key, value) table[key] = value end
 
+function bridge.rows(columns, count)
+  local rows = {}
+  for index = 1, count do
+    -- The placeholders make room for 16 keys at once, instead of in four steps.
+    rows[index] = { a = nil, b = nil, c = nil, d = nil, e = nil, f = nil, g = nil, h = nil, i = nil }
+  end
+  for key, column in next, columns do
+    for index = 1, count do rows[index][key] = column[index] end
+  end
+  return rows
+end
+
 local function describe(problem)
   if type(problem) ~= "table" or rawget(metatable_of(problem) or bridge, "__tostring") then return tostring(problem) end
   local fields = {}

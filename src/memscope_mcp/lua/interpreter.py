@@ -9,7 +9,7 @@ from memscope_mcp.lua.declaration import Declaration, Fails, declaration_of
 from memscope_mcp.lua.parameters import Parameter, bool_of
 from memscope_mcp.lua.plugin_values import PluginValues
 from memscope_mcp.lua.run import Run
-from memscope_mcp.lua.state import ByteTable, LuaFailureError, Services, State, encode_text
+from memscope_mcp.lua.state import LuaFailureError, Services, State, encode_text
 from memscope_mcp.settings import Settings
 
 _FAILURE_VALUES: dict[Fails, Any] = {Fails.NIL: None, Fails.FALSE: False, Fails.EMPTY: [], Fails.ZERO_HEX: "0x0"}
@@ -85,7 +85,7 @@ class Interpreter:
                 result = (None, error.fields()) if fails is Fails.ERROR_TABLE else _FAILURE_VALUES[fails]
             if isinstance(result, _NEEDS_NO_ROOM):
                 return result
-            several = isinstance(result, tuple) and not isinstance(result, ByteTable)
+            several = type(result) is tuple
             return state.outgoing(tuple(map(state.to_lua, result if several else (result,))))
 
         return self._guarded(name, call)

@@ -2,15 +2,19 @@
 
 import inspect
 from collections.abc import Callable
+from itertools import chain
 from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, Union, get_args, get_origin
 
 from memscope_mcp.address import parse_offset
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.lua.plain import Flattener
 from memscope_mcp.lua.plugin_values import without_proxy
-from memscope_mcp.lua.state import State, type_name
+from memscope_mcp.lua.state import State, type_name, weight
+from memscope_mcp.values.encode import encode
+from memscope_mcp.values.types import BYTES
 
 WORD = (1 << 64) - 1
+_RAW_ENTRIES, _RAW_DEPTH = 1 << 20, 4
 
 
 class Scene(Protocol):
@@ -24,6 +28,7 @@ class Scene(Protocol):
 
 def wrong_type(wanted: str, value: Any) -> MemscopeError:
     given = quoted(value.decode(errors="replace")) if isinstance(value, bytes) else type_name(value)
+    given = "table" if isinstance(value, dict) else given
     return MemscopeError(
         Code.INVALID_ARGUMENT, f"expected {wanted}, got {value if isinstance(value, float) else given}"
     )
@@ -90,6 +95,54 @@ def _byte_list(value: Any, scene: Scene) -> bytes:
     raise MemscopeError(Code.INVALID_ARGUMENT, "the bytes must have the indices 1 to n, with no holes")
 
 
+def _bytes(value: Any, scene: Scene) -> bytes:
+    data = encode(BYTES, value.decode(errors="replace"), int) if isinstance(value, bytes) else _byte_list(value, scene)
+    if not data:
+        raise MemscopeError(Code.INVALID_BYTES_FORMAT, "there are no bytes")
+    return data
+
+
+def _options(value: Any, scene: Scene) -> Any:
+    return _with_integers(_data(value, scene))
+
+
+def _with_integers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _raw(value: Any, scene: Scene) -> Any:
+    room = _RAW_ENTRIES
+
+    def convert(value: Any, depth: int) -> Any:
+        nonlocal room
+        if isinstance(value := without_proxy(value), str):
+            return value.encode()
+        if isinstance(value, list | dict):
+            entries = list(value.items() if isinstance(value, dict) else enumerate(value, 1))
+        elif type_name(value) == "table":
+            entries = scene.state.entries(value, scene.state.settings.max_result_values.value)
+        else:
+            return value
+        if (room := room - sum(map(weight, chain(*entries)))) < 0 or depth > _RAW_DEPTH:
+            raise MemscopeError(Code.INVALID_ARGUMENT, "the table is too large or too deep")
+        return {_text(key, scene) if isinstance(key, bytes) else key: convert(item, depth + 1) for key, item in entries}
+
+    return convert(value, 1)
+
+
+def sequence_of(table: Any, most: int, what: str) -> list[Any]:
+    """A `Raw` table's items, with None for its holes. nil is empty."""
+    if table is None:
+        return []
+    if not isinstance(table, dict) or not all(type(key) is int and 1 <= key <= most for key in table):
+        raise MemscopeError(Code.INVALID_ARGUMENT, f"{what} must be a list of at most {most} items.")
+    return [table.get(index) for index in range(1, max(table, default=0) + 1)]
+
+
 def _surplus(_value: Any, _scene: Scene) -> None:
     raise MemscopeError(Code.INVALID_ARGUMENT, "there are too many arguments; options go in one table")
 
@@ -101,6 +154,9 @@ Flag: TypeAlias = Annotated[bool, bool_of]  # nil, 0 and "" are false
 Text: TypeAlias = Annotated[str, _text]
 Data: TypeAlias = Annotated[Any, _data]  # tables as lists and dicts
 ByteList: TypeAlias = Annotated[bytes, _byte_list]
+Bytes: TypeAlias = Annotated[bytes, _bytes]  # the same, or hex text; never empty
+Options: TypeAlias = Annotated[Any, _options]  # like `Data`, with whole floats as integers
+Raw: TypeAlias = Annotated[Any, _raw]  # tables as dicts, whose strings stay bytes
 Value: TypeAlias = Annotated[Any, lambda value, _: value]  # as it is: strings are bytes
 Surplus: TypeAlias = Annotated[None, _surplus]  # for a function that refuses more arguments, where others ignore them
 

@@ -9,6 +9,7 @@ from lupa.lua54 import LuaError, LuaMemoryError, LuaRuntime, lua_type
 
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.settings import MIB, Settings
+from memscope_mcp.values.columns import Columns
 
 OUT_OF_MEMORY = "not enough memory"  # Lua's own message
 NATIVE_PATTERN_STEPS = 3e7  # about a tenth of a second
@@ -16,6 +17,7 @@ _HEADROOM = 8 * MIB
 _SLACK = 256 << 10
 _BYTES_PER_VALUE = 64
 _BYTES_PER_ENTRY = 100  # while a table doubles
+_AS_THEY_ARE = frozenset((type(None), bool, float))
 _TYPE_NAMES = {type(None): "nil", bool: "boolean", int: "number", float: "number", bytes: "string"}
 
 
@@ -23,6 +25,14 @@ class ByteTable(NamedTuple):
     """Bytes that reach Lua as a sequence of integers, not as a string."""
 
     data: bytes
+
+
+class _Encoded(dict[Any, Any]):
+    """Keys and strings, which a large result repeats, as Lua takes them."""
+
+    def __missing__(self, key: Any) -> Any:
+        self[key] = encode_text(key) if isinstance(key, str) else key
+        return self[key]
 
 
 class Services(NamedTuple):
@@ -131,23 +141,51 @@ class State:
     def rawset(self, table: Any, key: Any, value: Any) -> None:
         self.helper("rawset", table, self.to_lua(key), value)
 
-    def to_lua(self, value: Any, depth: int = 0) -> Any:
+    def to_lua(self, value: Any) -> Any:
         """Lists and dicts become tables, and unsigned integers the signed ones with the same bits."""
+        if not isinstance(value, list | dict):
+            return self._simple(value)
+        size = 0
+        encoded = _Encoded()
+
+        def prepare(value: Any, depth: int) -> Any:
+            nonlocal size
+            if not isinstance(value, list | dict):
+                value = encoded[value] if type(value) is str else self._simple(value)
+                size += len(value) if type(value) is bytes else 0
+                return value
+            if depth >= self.settings.max_nesting.value:
+                raise self.settings.max_nesting.exceeded("The nesting of a value")
+            size += _BYTES_PER_ENTRY * (len(value) + 2)
+            # Most values of a large result need no change, and are worth a short cut.
+            items = [
+                item
+                if type(item) in _AS_THEY_ARE or (type(item) is int and not item >> 63)
+                else prepare(item, depth + 1)
+                for item in (value if isinstance(value, list) else value.values())
+            ]
+            return items if isinstance(value, list) else dict(zip(map(encoded.__getitem__, value), items, strict=True))
+
+        prepared = prepare(value, 0)
+        self.reserve(size + _size_of(encoded.values()))
+        return self._runtime.table_from(prepared, recursive=True)
+
+    def _simple(self, value: Any) -> Any:
         if isinstance(value, int) and not isinstance(value, bool):
             if not -(1 << 63) <= value < 1 << 64:
                 raise integer_too_wide()
             return int(value) - (1 << 64) if value >> 63 == 1 else int(value)
         if isinstance(value, str):
             return encode_text(value)
+        if isinstance(value, Columns):
+            filled = {key: column for key, column in value.values.items() if column.count(None) < value.length}
+            columns = self.to_lua(filled)
+            self.reserve(value.length * (_BYTES_PER_ENTRY + _BYTES_PER_VALUE * len(filled)))
+            return self.helper("rows", columns, value.length)
         if isinstance(value, ByteTable):
             self.reserve(32 * len(value.data))
             return self._runtime.table_from(iter(value.data))
-        if not isinstance(value, list | dict):
-            return value
-        if depth >= self.settings.max_nesting.value:
-            raise self.settings.max_nesting.exceeded("The nesting of a value")
-        pairs = value.items() if isinstance(value, dict) else enumerate(value, 1)
-        return self.table({self.to_lua(key): self.to_lua(item, depth + 1) for key, item in pairs})
+        return value
 
     def table(self, entries: dict[Any, Any]) -> Any:
         """A table of keys and values that are Lua's already."""

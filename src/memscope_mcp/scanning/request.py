@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.scanning.cursor import Cursors, Position
-from memscope_mcp.scanning.fields import Fields
 from memscope_mcp.scanning.pattern import Pattern, parse_pattern
 from memscope_mcp.scanning.scope import Scope, parse_scope
+from memscope_mcp.values.fields import Fields
 
 MODES = ("addresses", "first", "count")
 BATCH_MODES = ("first", "count")

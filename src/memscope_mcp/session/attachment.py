@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.libraries import LoadedLibraries
 from memscope_mcp.session.near import places_near
 from memscope_mcp.session.pages import region_at
-from memscope_mcp.target import USER_SPACE_END, Control, Target
+from memscope_mcp.target import USER_SPACE_END, Control, RemoteThread, Target
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +22,10 @@ class Attachment:
         self.target = target
         self.label = label
         self.chosen_by_name = chosen_by_name
+        self.libraries = LoadedLibraries(target)
         self._allocations: set[int] = set()
+        self._in_use: dict[RemoteThread, set[int]] = {}  # by calls that have outlived their timeouts
+        self._to_free: set[int] = set()
         self._closing_keys: set[str] = set()
         self._resources = ExitStack()
         self._resources.callback(target.close)
@@ -73,21 +78,46 @@ class Attachment:
         return address
 
     def free(self, address: int) -> None:
-        control = self.control
+        """A block that an unfinished call may be using goes only after that call."""
+        self.check_changeable()
         if address not in self._allocations:
             detail = f"{hex_address(address)} is not the start of a block that this attachment allocated."
             raise MemscopeError(Code.INVALID_ADDRESS, detail)
-        control.free(address)
+        self._free_after_calls()
+        if any(address in blocks for blocks in self._in_use.values()):
+            self._to_free.add(address)
+        else:
+            self.control.free(address)
         self._allocations.remove(address)
+
+    def keep_for_ever(self, address: int) -> None:
+        """For a block that a thread of the target may still enter, however much later."""
+        self._allocations.remove(address)
+
+    def keep_memory_for(self, thread: RemoteThread) -> None:
+        self._in_use[thread] = set(self._allocations)
 
     def close(self) -> None:
         self._resources.close()
 
+    def _free_after_calls(self) -> None:
+        for thread in [thread for thread in self._in_use if thread.wait(0)]:
+            thread.close()
+            del self._in_use[thread]
+        for address in self._to_free.difference(*self._in_use.values()):
+            self._to_free.remove(address)
+            self.control.free(address)
+
     def _free_all(self) -> None:
-        for address in sorted(self._allocations):
-            if not self.target.alive():
-                return
+        frees: list[Callable[[], None]] = [partial(self.free, address) for address in self._allocations]
+        for release in (self._free_after_calls, *frees):
             try:
-                self.free(address)
+                if self.target.alive():
+                    release()
             except MemscopeError as error:
                 logger.warning("A block stays allocated in the target. %s", error)
+        for thread in self._in_use:
+            thread.close()
+        if control := self.target.control:
+            with suppress(MemscopeError):
+                control.close()

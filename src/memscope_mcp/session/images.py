@@ -10,6 +10,7 @@ from memscope_mcp.formats import elf
 from memscope_mcp.formats.elf import ElfImage
 from memscope_mcp.formats.image import Export, Image, Section, malformed
 from memscope_mcp.formats.pe import PeImage
+from memscope_mcp.formats.unwind import FunctionTable
 from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.target import Module, Target, reader_at
 
@@ -32,6 +33,7 @@ class Images:
         self._target = target
         self._snapshot = snapshot
         self._exports: dict[int, _Exports] = {}
+        self._functions: dict[int, FunctionTable] = {}
 
     def sections(self, module: Module) -> list[Section]:
         with self._parsed(module) as image:
@@ -41,6 +43,21 @@ class Images:
                 if image.was_loaded_from(stored := Image.of_file(file)):
                     return image.sections(stored)
             raise malformed("only its file lists its sections, and that is gone or has changed")
+
+    def functions(self, module: Module) -> FunctionTable:
+        if module.base not in self._functions:
+            with self._parsed(module) as image:
+                self._functions[module.base] = image.functions()
+        return self._functions[module.base]
+
+    def export_named(self, module: Module, name: str) -> Export | None:
+        return self._exports_of(module).by_name.get(name)
+
+    def export_before(self, module: Module, offset: int) -> Export | None:
+        """The last named export at or before `offset`."""
+        exports = self._exports_of(module).by_offset
+        index = bisect_right(exports, offset, key=lambda export: export.offset)
+        return exports[index - 1] if index else None
 
     def export_address(self, module: Module, name: str) -> int:
         """Follows forwarders. Raises `INVALID_ADDRESS` if there is no such export."""
@@ -65,14 +82,13 @@ class Images:
         """`module!name` or `module!name+0x10`, only where the export is known to cover `address`."""
         if not (module := self._snapshot.find_by_address(address)):
             return None
+        offset = address - module.base
         try:
-            exports = self._exports_of(module).by_offset
+            export = self.export_before(module, offset)
         except MemscopeError:
             return None
-        offset = address - module.base
-        if not (index := bisect_right(exports, offset, key=lambda export: export.offset)):
+        if not export:
             return None
-        export = exports[index - 1]
         if offset == export.offset:
             return f"{module.name}!{export.name}"
         inside = offset < export.offset + export.size

@@ -1,6 +1,7 @@
 """The only way to a target: one generation of one attachment, held open while it is used."""
 
 import threading
+from collections.abc import Callable
 from typing import Self
 
 from memscope_mcp.address import ADDRESS_LIMIT, Resolved, hex_address, resolve
@@ -87,27 +88,32 @@ class Lease:
                 raise self.unreadable(address + len(data))
         return data, False
 
-    def write(self, address: int, data: bytes, *, code_too: bool = False) -> None:
-        """All or nothing; every write passes through here. `code_too` admits executable pages that are not writable."""
+    def write(self, address: int, data: bytes, *, code_too: bool = False, forced: bool = False) -> None:
+        """All or nothing; every write passes through here.
+
+        `code_too` admits executable pages that are not writable, and `forced` all that can be read.
+        """
         control = self.attachment.control
+        write = control.overwrite if forced else control.write
         # Region by region: Windows decides from the first page whether to lift a protection for the whole call.
-        parts = self.check_writable(address, len(data), code_too=code_too)
+        parts = self.check_writable(address, len(data), code_too=code_too, forced=forced)
         # Only a write that spans pages can stop halfway.
         old = read_prefix(self.target, address, len(data)) if address % PAGE_SIZE + len(data) > PAGE_SIZE else b""
         for start, end in parts:
-            if control.write(start, data[start - address : end - address]) < end - start:
+            if write(start, data[start - address : end - address]) < end - start:
                 self.check_alive()
-                self._restore(address, old[: end - address], data)
+                self._restore(address, old[: end - address], data, write)
                 raise MemscopeError(Code.WRITE_ERROR, f"The system refused the write at {hex_address(start)}.")
 
     def is_writable(self, address: int, size: int) -> bool:
         return covering(self.target, Span(address, address + size), lambda region: region.writable)[1] is None
 
-    def check_writable(self, address: int, size: int, *, code_too: bool = False) -> list[Span]:
+    def check_writable(self, address: int, size: int, *, code_too: bool = False, forced: bool = False) -> list[Span]:
         """The range, cut where its regions meet."""
 
         def accepts(region: Region) -> bool:
-            return region.writable or (code_too and region.executable and region.type is not MemoryType.MAPPED)
+            is_own_code = region.executable and region.type is not MemoryType.MAPPED
+            return region.writable or (code_too and is_own_code) or (forced and region.readable)
 
         parts, bad = covering(self.target, Span(address, address + size), accepts)
         if bad is not None:
@@ -115,12 +121,12 @@ class Lease:
             raise MemscopeError(Code.MEMORY_NOT_WRITABLE, detail)
         return parts
 
-    def _restore(self, address: int, old: bytes, new: bytes) -> None:
+    def _restore(self, address: int, old: bytes, new: bytes, write: Callable[[int, bytes], int]) -> None:
         """Puts back each page's old bytes where the new ones arrived."""
         for page in range(-(address % PAGE_SIZE), len(old), PAGE_SIZE):
             start, end = max(page, 0), min(page + PAGE_SIZE, len(old))
             if read_prefix(self.target, address + start, end - start) == new[start:end]:
-                self.attachment.control.write(address + start, old[start:end])
+                write(address + start, old[start:end])
 
     def unreadable(self, address: int) -> MemscopeError:
         self.check_alive()

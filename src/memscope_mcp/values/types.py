@@ -97,6 +97,7 @@ FLOAT = Scalar("float", struct.Struct("<f"), "float")
 POINTER = Scalar("ptr", struct.Struct("<Q"), "pointer")
 CSTRING = Text("cstring", "utf-8", 1)
 WSTRING = Text("wstring", "utf-16-le", 2)
+BYTES = Bytes()
 
 _TYPES_AND_ALIASES: list[tuple[ValueType, str]] = [
     (Scalar("int8", struct.Struct("<b"), "integer"), "sbyte i8"),
@@ -121,7 +122,7 @@ _TYPES_AND_ALIASES: list[tuple[ValueType, str]] = [
     (Composite("matrix4x4", FLOAT, (), 6), ""),
     (CSTRING, ""),
     (WSTRING, ""),
-    (Bytes(), ""),
+    (BYTES, ""),
 ]
 TYPES: dict[str, ValueType] = {
     name: value_type for value_type, aliases in _TYPES_AND_ALIASES for name in (value_type.name, *aliases.split())

@@ -3,15 +3,22 @@
 import errno
 import mmap
 import os
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from memscope_mcp.address import hex_address
+from memscope_mcp.backends.linux import procfs
+from memscope_mcp.backends.linux.borrow import Borrower
+from memscope_mcp.backends.linux.freeze import FrozenThread, frozen
+from memscope_mcp.backends.linux.launch import LaunchedThread, Launcher
 from memscope_mcp.backends.linux.libc import Libc
-from memscope_mcp.backends.linux.remote_syscall import remote_syscall
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import EXECUTABLE, READABLE, WRITABLE, Protection, Target
+from memscope_mcp.target import EXECUTABLE, READABLE, WRITABLE, Libraries, Protection, Target, read_prefix
 
 _SYS_MMAP, _SYS_MPROTECT, _SYS_MUNMAP = 9, 10, 11
 _MAP_FIXED_NOREPLACE = 0x100000
+_THREAD_ID_OFFSETS = (0x2D0, 0x30)  # in the thread records of glibc and of musl
 
 
 class LinuxControl:
@@ -20,6 +27,9 @@ class LinuxControl:
         self._target = target
         self._memory = memory
         self._sizes: dict[int, int] = {}
+        borrower = Borrower(libc, target, self.write)
+        self._call = borrower.system_call
+        self._launcher = Launcher(target, self, borrower)
 
     def write(self, address: int, data: bytes) -> int:
         try:
@@ -60,5 +70,34 @@ class LinuxControl:
             detail = f"Cannot change the protection at {hex_address(address)}: {error.strerror}."
             raise MemscopeError(Code.WRITE_ERROR, detail) from None
 
-    def _call(self, number: int, *arguments: int) -> int:
-        return remote_syscall(self._libc, self._target, number, arguments)
+    overwrite = write  # /proc/PID/mem gives the target its own copy of a read-only page
+
+    @contextmanager
+    def stop_threads(self, libraries: Libraries | None = None) -> Iterator[Sequence[FrozenThread]]:
+        with ExitStack() as stack:
+            try:
+                threads = stack.enter_context(frozen(self._libc, self._target))
+            except OSError as error:
+                raise MemscopeError(Code.THREAD_FAILED, f"Cannot stop the threads: {error.strerror}.") from None
+            yield threads
+
+    def start_thread(self, entry: int, libraries: Libraries) -> LaunchedThread:
+        try:
+            return self._launcher.start(entry, libraries)
+        except OSError as error:
+            raise MemscopeError(Code.THREAD_FAILED, f"Cannot start a thread: {error.strerror}.") from None
+
+    def has_shadow_stack(self) -> bool:
+        status = procfs.read_file(procfs.living_task(self._target.identity.process.pid), "status") or b""
+        return b"shstk" in status.partition(b"\nx86_Thread_features:")[2].partition(b"\n")[0]
+
+    def thread_id_offset(self) -> int | None:
+        with self.stop_threads() as threads:
+            ids = {thread.thread_pointer: struct.pack("<I", procfs.own_id(thread.tid)) for thread in threads}
+            for offset in _THREAD_ID_OFFSETS:
+                if all(read_prefix(self._target, pointer + offset, 4) == tid for pointer, tid in ids.items()):
+                    return offset
+        return None
+
+    def close(self) -> None:
+        self._launcher.close()

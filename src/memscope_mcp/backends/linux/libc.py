@@ -39,8 +39,8 @@ class Libc:
         one = ctypes.c_ulong(1)
         return self._unchecked_readv, (local_vector, one, remote_vector, one, None), remote, buffer
 
-    def ptrace(self, request: int, tid: int, data: "int | array[int]" = 0) -> None:
-        _check(self._ptrace(request, tid, None, data if isinstance(data, int) else data.buffer_info()[0]))
+    def ptrace(self, request: int, tid: int, data: "int | array[int]" = 0, address: int = 0) -> None:
+        _check(self._ptrace(request, tid, address, data if isinstance(data, int) else data.buffer_info()[0]))
 
     def ioctl(self, descriptor: int, request: int, words: Sequence[int]) -> tuple[int, Sequence[int]]:
         """An ioctl whose argument is a structure of 64-bit words: its result, and the words afterwards."""

@@ -62,6 +62,12 @@ def status_number(pid: int, field: str) -> int:
     return int(rest.split(maxsplit=1)[0]) if found else 0
 
 
+def own_id(tid: int) -> int:
+    """The id by which a thread knows itself, which differs inside a container."""
+    line = (read_file(tid, "status") or b"").rpartition(b"\nNSpid:")[2].partition(b"\n")[0].split()
+    return int(line[-1]) if line and line[-1].isdigit() else tid
+
+
 def tasks(pid: int) -> list[int]:
     return numbered_entries(f"/proc/{pid}/task")
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, BinaryIO
 
-from memscope_mcp.backends.linux import procfs, untouched
+from memscope_mcp.backends.linux import procfs, sockets, untouched
 from memscope_mcp.backends.linux.control import LinuxControl
 from memscope_mcp.backends.linux.libc import Libc
 from memscope_mcp.backends.linux.load_order import in_load_order
@@ -22,6 +22,7 @@ from memscope_mcp.target import (
     Identity,
     Module,
     Region,
+    Socket,
     Span,
     Thread,
     Untouched,
@@ -106,6 +107,10 @@ class LinuxTarget:
         threads = procfs.threads(self._pid)
         self._check_alive()
         return threads
+
+    def socket(self, descriptor: int) -> Socket | None:
+        self._check_alive()
+        return sockets.describe(procfs.living_task(self._pid), descriptor)
 
     def module_files(self, module: Module) -> Iterator[BinaryIO]:
         if module.path == VDSO:

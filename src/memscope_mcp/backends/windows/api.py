@@ -62,18 +62,6 @@ class ModuleEntry(ctypes.Structure):
     )
 
 
-class ThreadEntry(ctypes.Structure):
-    _fields_ = (
-        ("entry_size", DWORD),
-        ("usage", DWORD),
-        ("tid", DWORD),
-        ("pid", DWORD),
-        ("priority", INT),
-        ("priority_delta", INT),
-        ("flags", DWORD),
-    )
-
-
 class ServiceEntry(ctypes.Structure):
     """ENUM_SERVICE_STATUS_PROCESSW"""
 
@@ -91,12 +79,16 @@ class ServiceEntry(ctypes.Structure):
 _PROTOTYPES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result's type comes first
     "kernel32": {
         "CloseHandle": (INT, PTR),
+        "CreateEventW": (PTR, PTR, INT, INT, PTR),
         "CreateRemoteThread": (PTR, PTR, PTR, SIZE, PTR, PTR, DWORD, PTR),
         "CreateToolhelp32Snapshot": (PTR, DWORD, DWORD),
+        "DuplicateHandle": (INT, PTR, PTR, PTR, PTR, DWORD, INT, DWORD),
         "FlushInstructionCache": (INT, PTR, PTR, SIZE),
         "GetCurrentProcess": (PTR,),
         "GetExitCodeProcess": (INT, PTR, PTR),
+        "GetExitCodeThread": (INT, PTR, PTR),
         "GetProcessIdOfThread": (DWORD, PTR),
+        "GetProcessMitigationPolicy": (INT, PTR, INT, PTR, SIZE),
         "GetProcessTimes": (INT, PTR, PTR, PTR, PTR, PTR),
         "GetThreadContext": (INT, PTR, PTR),
         "IsWow64Process": (INT, PTR, PTR),
@@ -109,10 +101,9 @@ _PROTOTYPES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result's type come
         "QueryFullProcessImageNameW": (INT, PTR, DWORD, PTR, PTR),
         "ReadProcessMemory": (INT, PTR, PTR, PTR, SIZE, PTR),
         "ResumeThread": (DWORD, PTR),
+        "SetEvent": (INT, PTR),
         "SetThreadContext": (INT, PTR, PTR),
         "SuspendThread": (DWORD, PTR),
-        "Thread32First": (INT, PTR, PTR),
-        "Thread32Next": (INT, PTR, PTR),
         "VirtualAllocEx": (PTR, PTR, PTR, SIZE, DWORD, DWORD),
         "VirtualFreeEx": (INT, PTR, PTR, SIZE, DWORD),
         "VirtualProtectEx": (INT, PTR, PTR, SIZE, DWORD, PTR),
@@ -130,6 +121,7 @@ _PROTOTYPES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result's type come
     },
     "ntdll": {
         "NtQueryInformationProcess": (INT, PTR, INT, PTR, DWORD, PTR),
+        "NtQuerySystemInformation": (INT, INT, PTR, DWORD, PTR),
     },
 }
 

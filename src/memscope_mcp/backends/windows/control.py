@@ -1,21 +1,42 @@
 """Changes a live Windows process."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_uint32
 
 from memscope_mcp.address import hex_address
+from memscope_mcp.backends.windows.freeze import FrozenThread, frozen
+from memscope_mcp.backends.windows.guardian import Guardian
 from memscope_mcp.backends.windows.handle import ProcessHandle
+from memscope_mcp.backends.windows.threads import WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import Protection
+from memscope_mcp.target import EXECUTABLE, WRITABLE, Libraries, Protection, Target
 
 _MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
+_USER_SHADOW_STACK_POLICY = 15
+_THREAD_ID_IN_TEB = 0x48
+
+
+class StartedThread:
+    def __init__(self, threads: WindowsThreads, handle: int) -> None:
+        self._threads = threads
+        self._handle = handle
+
+    def wait(self, seconds: float) -> bool:
+        return self._threads.wait(self._handle, round(seconds * 1000))
+
+    def close(self) -> None:
+        self._threads.close(self._handle)
 
 
 class WindowsControl:
-    def __init__(self, handle: ProcessHandle, on_remap: Callable[[], None]) -> None:
+    def __init__(self, handle: ProcessHandle, target: Target) -> None:
         self._handle = handle
         self._win32 = handle.win32
-        self._on_remap = on_remap
+        self._target = target
+        self._on_remap = target.expect_changes
+        self._threads = WindowsThreads(handle.win32)
+        self._guardian: Guardian | None = None
 
     def write(self, address: int, data: bytes) -> int:
         if not self._handle.write(address, data):
@@ -44,3 +65,42 @@ class WindowsControl:
             error = self._win32.error("VirtualProtectEx")
             raise MemscopeError(Code.WRITE_ERROR, f"Cannot change the protection at {hex_address(address)}: {error}.")
         self._on_remap()
+
+    def overwrite(self, address: int, data: bytes) -> int:
+        protection = self._handle.query(address).protection
+        if protection & (WRITABLE | EXECUTABLE):  # WriteProcessMemory itself lifts and restores the protection of code
+            return self.write(address, data)
+        self.protect(address, len(data), Protection.PAGE_READWRITE)
+        try:
+            return self.write(address, data)
+        finally:
+            self.protect(address, len(data), protection)
+
+    @contextmanager
+    def stop_threads(self, libraries: Libraries) -> Iterator[Sequence[FrozenThread]]:
+        with ExitStack() as stack:
+            try:
+                self._guardian = self._guardian or Guardian(self._handle, self, libraries)
+                threads = stack.enter_context(frozen(self._threads, self._target, self._guardian))
+            except OSError as error:
+                raise MemscopeError(Code.THREAD_FAILED, f"Cannot stop the threads: {error}.") from None
+            yield threads
+
+    def start_thread(self, entry: int, libraries: Libraries) -> StartedThread:
+        try:
+            return StartedThread(self._threads, self._threads.create(self._target, entry))
+        except OSError as error:
+            raise MemscopeError(Code.THREAD_FAILED, f"Cannot start a thread: {error}.") from None
+
+    def has_shadow_stack(self) -> bool:
+        flags = c_uint32()  # stays 0 where Windows is too old to know the policy
+        self._win32.GetProcessMitigationPolicy(self._handle.value, _USER_SHADOW_STACK_POLICY, byref(flags), 4)
+        return bool(flags.value & 1)
+
+    def thread_id_offset(self) -> int | None:
+        return _THREAD_ID_IN_TEB
+
+    def close(self) -> None:
+        guardian, self._guardian = self._guardian, None
+        if guardian:
+            guardian.close()

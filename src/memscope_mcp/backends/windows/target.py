@@ -24,6 +24,7 @@ from memscope_mcp.target import (
     Module,
     Protection,
     Region,
+    Socket,
     Span,
     State,
     Thread,
@@ -51,7 +52,7 @@ class WindowsTarget:
         self.identity = identity
         self._handle = handle
         self._readable = (0, 0, 0.0)  # start, end, and until when that is trusted
-        self.control = WindowsControl(handle, self.expect_changes) if writable else None
+        self.control = WindowsControl(handle, self) if writable else None
 
     @property
     def process_handle(self) -> int | None:
@@ -118,6 +119,9 @@ class WindowsTarget:
     def threads(self) -> list[Thread]:
         self._check_alive()
         return toolhelp.threads(self._handle.win32, self.identity.process.pid)
+
+    def socket(self, descriptor: int) -> Socket | None:
+        return None
 
     def module_files(self, module: Module) -> Iterator[BinaryIO]:
         return iter(())  # a PE image has all its tables in memory

@@ -5,12 +5,13 @@ import struct
 from collections.abc import Iterable
 from contextlib import suppress
 
-from memscope_mcp.backends.windows.api import Win32
+from memscope_mcp.backends.windows.api import ERROR_INVALID_PARAMETER, Win32
 from memscope_mcp.target import SuspendedThread, Target
 
 _ACCESS = 0x2 | 0x8 | 0x10 | 0x40  # SUSPEND_RESUME, GET_CONTEXT, SET_CONTEXT, QUERY_INFORMATION
+_STILL_ACTIVE = 259
 _FAILED = 0xFFFFFFFF
-_CONTEXT_SIZE, _FLAGS_OFFSET, _RIP_OFFSET, _CONTEXT_CONTROL = 1232, 0x30, 0xF8, 0x100001
+_CONTEXT_SIZE, _FLAGS_OFFSET, _RSP_OFFSET, _RIP_OFFSET, _CONTEXT_CONTROL = 1232, 0x30, 0x98, 0xF8, 0x100001
 
 
 class WindowsThreads:
@@ -36,7 +37,11 @@ class WindowsThreads:
         threads = []
         while fresh := [thread.tid for thread in target.threads() if thread.tid not in tried]:
             tried.update(fresh)
-            threads += [thread for tid in fresh if (thread := self._suspend(tid, target.identity.process.pid))]
+            for tid in fresh:
+                with suppress(OSError):
+                    if thread := self.suspend(tid, target.identity.process.pid):
+                        threads.append(thread)
+                        self._context(thread.handle)  # SuspendThread only asks; this waits until it has stopped
         return threads
 
     def resume(self, threads: Iterable[SuspendedThread]) -> None:
@@ -50,7 +55,13 @@ class WindowsThreads:
         self.resume(list(self._suspended))
 
     def instruction_pointer(self, handle: int) -> int:
-        return int(*struct.unpack_from("<Q", self._context(handle), _RIP_OFFSET))
+        return self.position(handle)[0]
+
+    def position(self, handle: int) -> tuple[int, int]:
+        """The instruction pointer and the stack pointer."""
+        context = self._context(handle)
+        rip, rsp = (int(*struct.unpack_from("<Q", context, offset)) for offset in (_RIP_OFFSET, _RSP_OFFSET))
+        return rip, rsp
 
     def set_instruction_pointer(self, handle: int, address: int) -> None:
         context = self._context(handle)
@@ -58,17 +69,29 @@ class WindowsThreads:
         if not self._win32.SetThreadContext(handle, context):
             raise self._win32.error("SetThreadContext")
 
-    def _suspend(self, tid: int, pid: int) -> SuspendedThread | None:
+    def suspend(self, tid: int, pid: int) -> SuspendedThread | None:
+        """None if the thread has ended."""
         if not (handle := self._win32.OpenThread(_ACCESS, False, tid)):
-            return None
-        # The id may have passed to another process since it was listed.
-        if self._win32.GetProcessIdOfThread(handle) != pid or self._win32.SuspendThread(handle) == _FAILED:
-            self.close(handle)
-            return None
-        self._suspended.add(thread := SuspendedThread(tid, handle))
-        with suppress(OSError):
-            self._context(handle)  # SuspendThread only asks; this returns once the thread has stopped
-        return thread
+            if (error := self._win32.error("OpenThread")).code == ERROR_INVALID_PARAMETER:
+                return None
+            raise error
+        try:
+            # The id may have passed to another process since it was listed.
+            if self._win32.GetProcessIdOfThread(handle) == pid and self._is_running(handle):
+                if self._win32.SuspendThread(handle) == _FAILED:
+                    raise self._win32.error("SuspendThread")
+                self._suspended.add(thread := SuspendedThread(tid, handle))
+                handle = None
+                return thread
+        finally:
+            if handle:
+                self.close(handle)
+        return None
+
+    def _is_running(self, handle: int) -> bool:
+        code = ctypes.c_uint32(_STILL_ACTIVE)
+        self._win32.GetExitCodeThread(handle, ctypes.byref(code))
+        return code.value == _STILL_ACTIVE
 
     def _context(self, handle: int) -> "ctypes.Array[ctypes.c_char]":
         storage = ctypes.create_string_buffer(_CONTEXT_SIZE + 16)

@@ -1,6 +1,7 @@
-"""Processes, modules and threads from Toolhelp snapshots."""
+"""Processes, modules and threads, as the system lists them."""
 
 import ctypes
+import struct
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,10 @@ from memscope_mcp.backends.windows import api
 from memscope_mcp.backends.windows.api import Win32
 from memscope_mcp.target import Module, Process, Thread
 
-_SNAP_PROCESSES, _SNAP_THREADS, _SNAP_MODULES = 0x2, 0x4, 0x8
+_SNAP_PROCESSES, _SNAP_MODULES = 0x2, 0x8
+_SYSTEM_PROCESSES, _STATUS_INFO_LENGTH_MISMATCH = 5, 0xC0000004 - (1 << 32)
+_PROCESS = struct.Struct("<II72xQ168x")  # SYSTEM_PROCESS_INFORMATION: NextEntryOffset, NumberOfThreads, UniqueProcessId
+_THREAD = struct.Struct("<48xQ4xi16x")  # SYSTEM_THREAD_INFORMATION: ClientId.UniqueThread, BasePriority
 _SNAPSHOT_TRIES = 20
 
 
@@ -26,8 +30,23 @@ def modules(win32: Win32, pid: int) -> list[Module]:
 
 
 def threads(win32: Win32, pid: int) -> list[Thread]:
-    entries = _entries(win32, _SNAP_THREADS, 0, api.ThreadEntry(), "Thread32First", "Thread32Next")
-    return [Thread(row.tid, row.priority) for row in entries if row.pid == pid]
+    """From the list that Toolhelp itself reads, since Toolhelp takes a call for each thread of the whole system."""
+    size = ctypes.c_uint32(1 << 16)
+    while True:
+        listing = ctypes.create_string_buffer(size.value + (1 << 16))
+        status = win32.NtQuerySystemInformation(_SYSTEM_PROCESSES, listing, len(listing), ctypes.byref(size))
+        if status != _STATUS_INFO_LENGTH_MISMATCH:
+            break
+    if status < 0:
+        raise api.Win32Error("NtQuerySystemInformation", status & 0xFFFFFFFF, "no list of threads")
+    start, step = 0, 1
+    while step:
+        step, count, listed_pid = _PROCESS.unpack_from(listing, start)
+        if listed_pid == pid:
+            first = start + _PROCESS.size
+            return [Thread(*row) for row in _THREAD.iter_unpack(listing.raw[first : first + count * _THREAD.size])]
+        start += step
+    return []
 
 
 def _entries(win32: Win32, kind: int, pid: int, entry: ctypes.Structure, first: str, following: str) -> Iterator[Any]:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from memscope_mcp.calls.caller import Caller
 from memscope_mcp.extensions.base import ExtensionContext, LuaExtension
 from memscope_mcp.extensions.registry import Registry
+from memscope_mcp.hooking.manager import Hooking
 from memscope_mcp.lua.declaration import declared_functions
 from memscope_mcp.lua.engine import Engine
 from memscope_mcp.paths import DataFolder
@@ -24,6 +26,8 @@ class Server:
     registry: Registry
     folder: DataFolder
     log: SessionLog
+    caller: Caller
+    hooking: Hooking
 
 
 class Functions:

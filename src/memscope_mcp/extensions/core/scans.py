@@ -8,7 +8,6 @@ from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Data, Surplus, Value, to_address
-from memscope_mcp.scanning.fields import Fields
 from memscope_mcp.scanning.outcome import Outcome
 from memscope_mcp.scanning.pattern import MAX_PATTERN_BYTES, Pattern
 from memscope_mcp.scanning.request import (
@@ -22,6 +21,7 @@ from memscope_mcp.scanning.request import (
 )
 from memscope_mcp.scanning.scanner import scan_error
 from memscope_mcp.target import USER_SPACE_END
+from memscope_mcp.values.fields import Fields
 
 _ENCODINGS = ("ascii", "utf-8", "utf-16le")
 _DEFAULT_HITS, _MOST_HITS = 100, 5000

@@ -1,4 +1,4 @@
-"""Strict reading of a scan's arguments, so that every refusal names its field."""
+"""Strict reading of an object of options, so that every refusal names its field."""
 
 from collections.abc import Collection
 from typing import Any
@@ -50,6 +50,9 @@ class Fields:
         if not isinstance(value := self._values.get(key, False), bool):
             raise self.refusal(key, f"must be true or false, not {quoted(value)}")
         return value
+
+    def optional_boolean(self, key: str) -> bool | None:
+        return None if self.get(key) is None else self.boolean(key)
 
     def choice(self, key: str, choices: Collection[str], default: str | None, code: Code | None = None) -> str:
         value = self._values.get(key, default)

@@ -1,0 +1,75 @@
+"""Stops every thread of a process. If the server dies meanwhile, the kernel lets them go."""
+
+import struct
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from contextlib import contextmanager, suppress
+
+from memscope_mcp.backends.linux import procfs
+from memscope_mcp.backends.linux.libc import Libc
+from memscope_mcp.backends.linux.tracee import PATIENCE_SECONDS, Registers, Tracee, as_resumed, tracer_thread
+from memscope_mcp.target import Target, read_prefix, target_exited
+
+_HANDLER_STACK = 32 << 10
+_USER_CODE_SEGMENT = b"\x33\0"
+
+
+class FrozenThread:
+    def __init__(self, target: Target, tracer: Executor, tracee: Tracee, registers: Registers) -> None:
+        self.tid = tracee.tid
+        self.thread_pointer = registers["fs_base"]
+        self.next_instruction = as_resumed(registers)["rip"]
+        self.stack_pointer = registers["rsp"]
+        self._target = target
+        self._tracer = tracer
+        self._tracee = tracee
+        self._registers = registers
+
+    def move(self, new_addresses: dict[int, int]) -> None:
+        if new := new_addresses.get(self.next_instruction):
+            self._registers["rip"] += new - self.next_instruction
+            self._tracer.submit(self._tracee.set_registers, self._registers).result()
+            self.next_instruction = new
+        # A thread in a signal handler goes on where the context on its stack says: at rip, which rflags and cs follow.
+        stack = read_prefix(self._target, self.stack_pointer, _HANDLER_STACK) if new_addresses else b""
+        for old, new in new_addresses.items():
+            at = -1
+            while (at := stack.find(struct.pack("<Q", old), at + 1)) >= 0:
+                if stack[at + 16 : at + 18] == _USER_CODE_SEGMENT and self._target.control:
+                    self._target.control.write(self.stack_pointer + at, struct.pack("<Q", new))
+
+
+@contextmanager
+def frozen(libc: Libc, target: Target) -> Iterator[list[FrozenThread]]:
+    """Raises OSError if a thread cannot be stopped."""
+    held: dict[int, Tracee] = {}
+    with tracer_thread() as tracer:
+        try:
+            stopped = tracer.submit(_stop_all, libc, target, held).result()
+            yield [FrozenThread(target, tracer, tracee, registers) for tracee, registers in stopped]
+        finally:
+            tracer.submit(_release_all, held).result()
+
+
+def _stop_all(libc: Libc, target: Target, held: dict[int, Tracee]) -> list[tuple[Tracee, Registers]]:
+    """Lists threads until no new one appears, since one may start another before it is stopped."""
+    give_up = time.monotonic() + PATIENCE_SECONDS
+    tried: set[int] = set()
+    stopped = []
+    while target.alive() and (fresh := set(procfs.tasks(target.identity.process.pid)) - tried):
+        tried |= fresh
+        for tid in fresh:
+            with suppress(ProcessLookupError):
+                held[tid] = Tracee(libc, tid)
+        for tid in fresh & held.keys():
+            with suppress(ProcessLookupError, ChildProcessError):
+                stopped.append((held[tid], held[tid].halt(give_up)))
+    if not target.alive():
+        raise target_exited(target.identity.process)
+    return stopped
+
+
+def _release_all(held: dict[int, Tracee]) -> None:
+    for tracee in held.values():
+        tracee.release()

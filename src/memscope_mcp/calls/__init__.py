@@ -1,0 +1,1 @@
+"""Calls of native functions, each on a new thread of the target."""

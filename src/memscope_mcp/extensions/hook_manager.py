@@ -1,0 +1,155 @@
+"""`ctx.hook_manager`: hooks and their ring buffer as plugins see them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.extensions.session import Session
+from memscope_mcp.hooking.hooks import Hook
+from memscope_mcp.hooking.manager import Hooking
+from memscope_mcp.hooking.ring_spec import RingSpec
+from memscope_mcp.hooking.shared_ring import SharedRing
+from memscope_mcp.lua.state import encode_text
+from memscope_mcp.x64.relocate import JUMP_SIZE
+
+_NULLABLE = ("data", "data_hex")
+_BAD_VALUES = (Code.INVALID_ARGUMENT, Code.INVALID_ADDRESS, Code.UNSAFE_PATCH, Code.LIMIT_EXCEEDED)
+
+
+@dataclass(frozen=True)
+class HookInfo(RingSpec):
+    hook_id: int
+    target_addr: int
+    trampoline_addr: int
+    saved_bytes: bytes
+    saved_length: int
+    jmp_size: int = JUMP_SIZE
+
+
+def installed_summary(hook: Hook) -> dict[str, Any]:
+    trampoline = hex_address(hook.trampoline.entry)
+    return {"hook_id": hook.id, "trampoline": trampoline, "saved_bytes": len(hook.moved), "jmp_size": JUMP_SIZE}
+
+
+def listed(hook: Hook, spec: RingSpec | None, kind: str = "") -> dict[str, Any]:
+    row = {"hook_id": hook.id, "name": hook.name, "address": hex_address(hook.address)}
+    if not spec:
+        return {**row, "type": kind, "buffer_arg": -1, "length_arg": -1, "stack_args": []}
+    options = {"buffer_arg": spec.buffer_arg, "length_arg": spec.length_arg, "stack_args": list(spec.stack_args)}
+    return {**row, "type": spec.hook_type, **options}
+
+
+class HookManager:
+    """What is wrong with an option or with the code raises `ValueError`; anything else a `RuntimeError`."""
+
+    def __init__(self, session: Session, hooking: Hooking) -> None:
+        self.session = session
+        self._hooking = hooking
+
+    @property
+    def next_hook_id(self) -> int:
+        return hooked.hooks.next_id if (hooked := self._hooking.current) else 1
+
+    @property
+    def ring_buffer(self) -> SharedRing | None:
+        return hooked.shared if (hooked := self._hooking.current) else None
+
+    @property
+    def hooks(self) -> dict[int, HookInfo]:
+        return {
+            hook.address: HookInfo(
+                **vars(spec),
+                hook_id=hook.id,
+                target_addr=hook.address,
+                trampoline_addr=hook.trampoline.entry,
+                saved_bytes=hook.moved,
+                saved_length=len(hook.moved),
+            )
+            for hook, spec in self._ring_hooks()
+        }
+
+    def create_ring_buffer(self, entry_count: int = 512, max_data_size: int = 4096) -> dict[str, Any]:
+        with self._hooking.use() as (hooked, lease), _with_value_errors():
+            return hooked.create_ring(lease, entry_count, max_data_size).summary()
+
+    def destroy_ring_buffer(self) -> None:
+        with self._hooking.use() as (hooked, _):
+            hooked.destroy_ring()
+
+    def install_hook(
+        self,
+        target_addr: int,
+        name: str,
+        hook_type: str = "pre",
+        buffer_arg: int = -1,
+        length_arg: int = -1,
+        max_capture: int | None = None,
+        stack_args: Sequence[int] | None = None,
+        deref_args: Mapping[int, int] | None = None,
+        buffer_deref: Mapping[str, int] | None = None,
+        length_deref: Mapping[str, int] | None = None,
+        *,
+        intercept_return: bool | None = None,
+        allow_jump: bool = False,
+    ) -> dict[str, Any]:
+        """Without `max_capture`, a fixed length is 4096 and another is cut only by the ring."""
+        tables = {"deref_args": deref_args, "buffer_deref": buffer_deref, "length_deref": length_deref}
+        options = {
+            "name": name,
+            "type": hook_type,
+            "buffer_arg": buffer_arg,
+            "length_arg": length_arg,
+            "max_capture": max_capture,
+            "stack_args": list(stack_args or ()),
+            "intercept_return": intercept_return,
+            **{key: dict(table.items()) for key, table in tables.items() if table is not None},
+        }
+        with self._hooking.use() as (hooked, lease), _with_value_errors():
+            return installed_summary(hooked.ring.install(lease, int(target_addr), options, allows_jump=allow_jump))
+
+    def remove_hook(self, target_addr_or_id: int) -> bool:
+        if self.session.pm:
+            with self._hooking.use() as (hooked, _):
+                if hook := hooked.find(target_addr_or_id):
+                    hooked.hooks.remove([hook])
+                    return True
+        raise KeyError(f"There is no hook with the address or the id {target_addr_or_id}.")
+
+    def list_hooks(self) -> list[dict[str, Any]]:
+        return [listed(hook, spec) for hook, spec in self._ring_hooks()]
+
+    def read_ring_buffer(self, limit: int = 100, min_result: int | None = None) -> list[dict[str, Any]]:
+        with self._hooking.use() as (hooked, _):
+            entries = hooked.ring.read(limit, min_result).rows()
+        return [
+            {key: value for key, value in entry.items() if value is not None or key in _NULLABLE} for entry in entries
+        ]
+
+    def ring_buffer_stats(self) -> dict[str, Any]:
+        with self._hooking.use() as (hooked, _):
+            return hooked.ring.stats()
+
+    def ring_buffer_marker(self, label: str) -> bool:
+        """False if the ring is full."""
+        with self._hooking.use() as (hooked, _):
+            return hooked.ring.mark(label if isinstance(label, bytes) else encode_text(str(label)))
+
+    def cleanup(self, process_alive: bool = True) -> None:
+        """Removes every hook and the ring. Whether the target lives is looked up, not taken on trust."""
+        self._hooking.close()
+
+    def _ring_hooks(self) -> list[tuple[Hook, RingSpec]]:
+        return ring.hooks() if (ring := self.ring_buffer) else []
+
+
+@contextmanager
+def _with_value_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemscopeError as error:
+        if error.error in _BAD_VALUES:
+            raise ValueError(error.detail) from None
+        raise

@@ -1,0 +1,100 @@
+"""Functions' bounds, from the unwind tables of a loaded image: PE's `.pdata` and ELF's `.eh_frame`."""
+
+from bisect import bisect_right
+from typing import NamedTuple, Protocol
+
+from memscope_mcp.formats.image import Image, malformed
+
+_CHAINED = 0x20
+_MAX_CHAIN = 32
+_SLOTS = {4: 2, 5: 3, 6: 2, 7: 3, 8: 2, 9: 3}  # of the unwind operations that take more than one
+_ALLOC_LARGE, _ALLOC_SMALL, _EPILOG = 1, 2, 6
+_SEARCH_TABLE = (1, 0x1B, 0x03, 0x3B)  # the version and encodings that linkers give .eh_frame_hdr
+_MOVES_FRAME = (0x0C, 0x0D, 0x0E, 0x0F)  # DW_CFA_def_cfa and its kin
+
+
+class Function(NamedTuple):
+    start: int
+    end: int
+    is_entry: bool  # otherwise a part that is reached with a frame already on the stack
+
+
+class FunctionTable(Protocol):
+    def preceding(self, offset: int) -> Function | None:
+        """The last function that starts at or before `offset`. Leaf functions of a PE image are not listed."""
+
+    def frame_size(self, offset: int) -> int | None:
+        """What the function at `offset` allocates on the stack, if that is fixed and recorded."""
+
+
+class Pdata:
+    def __init__(self, image: Image, start: int, size: int) -> None:
+        self._image = image
+        self._rows = memoryview(image.bytes_at(start, size // 12 * 12)).cast("I")
+
+    def preceding(self, offset: int) -> Function | None:
+        if not (row := self._row(offset)):
+            return None
+        start, end, info = row
+        flags, prolog_size, count = self._image.record("<BBB", info & ~1)
+        return Function(start, end, not (info & 1 or flags & _CHAINED or (count and not prolog_size)))
+
+    def frame_size(self, offset: int) -> int | None:
+        if not (row := self._row(offset)) or offset >= row[1]:
+            return None
+        info, size = row[2], 0
+        for _ in range(_MAX_CHAIN):
+            flags, _, count, frame_register = self._image.record("<4B", info & ~1)
+            if info & 1 or flags & 7 > 2 or frame_register:
+                return None
+            size += _allocated([slot for (slot,) in self._image.table("<H", info + 4, count)])
+            if not flags & _CHAINED:
+                return size
+            (info,) = self._image.record("<8xI", info + 4 + (count + count % 2) * 2)
+        return None
+
+    def _row(self, offset: int) -> list[int]:
+        index = bisect_right(self._rows[::3], offset)
+        return self._rows[3 * index - 3 : 3 * index].tolist() if index else []
+
+
+def _allocated(slots: list[int]) -> int:
+    size = index = 0
+    slots = [*slots, 0, 0]
+    while index < len(slots) - 2:
+        operation, info = slots[index] >> 8 & 0xF, slots[index] >> 12
+        if operation == _ALLOC_SMALL:
+            size += 8 * info + 8
+        elif operation == _ALLOC_LARGE:
+            size += slots[index + 1] | slots[index + 2] << 16 if info else 8 * slots[index + 1]
+            index += 1 + bool(info)
+        index += 1 if operation == _EPILOG else _SLOTS.get(operation, 1)
+    return size
+
+
+class EhFrame:
+    def __init__(self, image: Image, header: int | None) -> None:
+        self._image = image
+        self._header = header or 0
+        *encodings, count = image.record("<4B4xI", header) if header is not None else (0,)
+        table = image.bytes_at(self._header + 12, 8 * count) if tuple(encodings) == _SEARCH_TABLE else b""
+        self._rows = memoryview(table).cast("i")
+
+    def preceding(self, offset: int) -> Function | None:
+        if not (index := bisect_right(self._rows[::2], offset - self._header)):
+            return None
+        start, entry = (self._header + value for value in self._rows[2 * index - 2 : 2 * index])
+        length, relative_start, size, extra = self._image.record("<I4xiIB", entry)
+        if entry + 8 + relative_start != start:
+            raise malformed("its unwind data has an unusual encoding")
+        instructions = self._image.bytes_at(entry + 17 + extra, max(0, min(length - 13 - extra, 64)))
+        return Function(start, start + size, _starts_without_frame(instructions))
+
+    def frame_size(self, offset: int) -> int | None:
+        return None
+
+
+def _starts_without_frame(instructions: bytes) -> bool:
+    """A part that the compiler split off describes its frame before it moves on from its first byte."""
+    first = instructions[0] if instructions else 0
+    return first not in _MOVES_FRAME and first & 0xC0 != 0x80  # the latter says where a register was saved

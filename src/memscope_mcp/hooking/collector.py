@@ -1,0 +1,157 @@
+"""Empties the rings in the background, and joins each call's entry to its return."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.hooking.records import ENTRY, RETURN, Recorded, Records
+from memscope_mcp.hooking.ring import Ring
+from memscope_mcp.hooking.runtime import Runtime
+from memscope_mcp.hooking.store import Store
+
+if TYPE_CHECKING:
+    import numpy as np
+
+logger = logging.getLogger(__name__)
+
+NO_RETURN = "it left by an exception or a jump, or its return found the buffer full"
+UNFINISHED = "it had not returned when the recording ended"
+
+_BACKGROUND_BYTES = 8 << 20
+_BUSY_SECONDS, _IDLE_SECONDS = 0.001, 0.02
+_CALLS_CHECKED = 256
+_SITES_KEPT = 1 << 16
+
+
+class _Running(NamedTuple):
+    store: Store
+    sequence: int
+    tag: int
+    entered: bytes
+    place: int
+    caller: int
+
+
+class Collector:
+    """Hold `lock` to use it or its stores."""
+
+    def __init__(self, after_pass: Callable[[], None]) -> None:
+        self.lock = threading.RLock()
+        self.rings: list[Ring] = []
+        self.stores: dict[int, Store] = {}  # by tag
+        self._after_pass = after_pass
+        self._runtime: Runtime | None = None
+        self._running: dict[int, _Running] = {}  # by stamp
+        self._call_sites: set[int] = set()
+        self._new_sites: list[int] = []
+        self._stopping = threading.Event()
+
+    def start(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        threading.Thread(target=self._keep_collecting, name="hook collector", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._finish(list(self._running), UNFINISHED)
+
+    def collect(self) -> None:
+        """Brings the stores up to date. After the target's end they keep what they have."""
+        if self._pass() is not None and (runtime := self._runtime):
+            with suppress(MemscopeError):
+                oldest = islice(self._running.items(), _CALLS_CHECKED)
+                if ended := [stamp for stamp, call in oldest if runtime.has_ended(call.place, stamp, call.caller)]:
+                    self._pass()
+                    self._finish(ended, NO_RETURN)
+
+    def running_count(self, store: Store) -> int:
+        return sum(call.store is store for call in self._running.values())
+
+    def abandon(self, store: Store) -> None:
+        """Gives the store its unfinished calls, and nothing more."""
+        self._finish([stamp for stamp, call in self._running.items() if call.store is store], UNFINISHED)
+        self.stores = {tag: other for tag, other in self.stores.items() if other is not store}
+
+    def _keep_collecting(self) -> None:
+        pause = _BUSY_SECONDS
+        while not self._stopping.wait(pause):
+            with self.lock:
+                pause = _BUSY_SECONDS if self._pass(_BACKGROUND_BYTES) else min(pause * 1.5, _IDLE_SECONDS)
+
+    def _pass(self, most: int | None = None) -> bool | None:
+        """Whether there was anything to read; None once there never will be."""
+        if self._stopping.is_set():
+            return None
+        try:
+            found = False
+            for records in (chunk for ring in self.rings for chunk in ring.read(most)):
+                self._join(records)
+                found = True
+            self._after_pass()
+            self._learn_sites()
+        except MemscopeError as error:
+            if error.error is not Code.TARGET_EXITED:
+                logger.warning("Hooked calls can no longer be collected. %s", error)
+            self.stop()
+            return None
+        return found
+
+    def _join(self, records: Records) -> None:
+        """Most calls have both their records in one chunk, and pass in bulk. The others are taken one by one."""
+        import numpy as np
+
+        is_entry = records.tags() != 0
+        entries, returns = records.select(is_entry), records.select(~is_entry)
+        _, matched, matching = np.intersect1d(entries.word(0), returns.word(2), assume_unique=True, return_indices=True)
+        partners = np.full(len(entries.starts), -1)
+        partners[matched] = matching
+        for index in np.delete(np.arange(len(returns.starts)), matching).tolist():
+            returned = returns.bytes_of(index)
+            if call := self._running.pop(RETURN.unpack_from(returned)[3], None):
+                call.store.add(Recorded(call.sequence, call.tag, call.entered, returned))
+        # Two calls cannot have their return addresses in one place, so the earlier one has ended.
+        places, from_end = np.unique(entries.word(5)[::-1], return_index=True)
+        last_stamps = dict(zip(places.tolist(), entries.word(0)[::-1][from_end].tolist(), strict=True))
+        tags = entries.tags()
+        by_store: dict[Store, list[int]] = {}
+        for tag in np.unique(tags).tolist():
+            if (store := self.stores.get(tag)) is not None:
+                by_store.setdefault(store, []).append(tag)
+        for store, own_tags in by_store.items():
+            own = np.flatnonzero(np.isin(tags, own_tags))
+            self._admit(store, entries.select(own), returns, partners[own])
+        self._finish(
+            [stamp for stamp, call in self._running.items() if last_stamps.get(call.place, stamp) != stamp], NO_RETURN
+        )
+        if len(self._call_sites) < _SITES_KEPT:
+            self._new_sites += (fresh := set(np.unique(entries.word(4)).tolist()) - self._call_sites)
+            self._call_sites |= fresh
+
+    def _admit(self, store: Store, entries: Records, returns: Records, partners: "np.ndarray") -> None:
+        import numpy as np
+
+        count = store.room_for(8 * (entries.lengths + np.append(returns.lengths, 0)[partners]))
+        store.dropped += len(partners) - count
+        partners, first = partners[:count], store.next_sequence
+        store.next_sequence += count
+        if len(whole := np.flatnonzero(partners >= 0)):
+            store.add_many(first + whole, entries.select(whole), returns.select(partners[whole]))
+        intercepted = entries.word(2)[:count] >> 32 != 0
+        if len(alone := np.flatnonzero(~intercepted)):
+            store.add_many(first + alone, entries.select(alone), None)
+        for index in np.flatnonzero(intercepted & (partners < 0)).tolist():
+            stamp, _, tag, *_, caller, place = ENTRY.unpack_from(entered := entries.bytes_of(index))
+            self._running[stamp] = _Running(store, first + index, tag, entered, place, caller)
+
+    def _finish(self, stamps: list[int], reason: str) -> None:
+        for stamp in stamps:
+            if call := self._running.pop(stamp, None):
+                call.store.add(Recorded(call.sequence, call.tag, call.entered, None, reason))
+
+    def _learn_sites(self) -> None:
+        while self._new_sites and self._runtime:
+            with suppress(MemscopeError):
+                self._runtime.learn_call_site(self._new_sites.pop())

@@ -1,0 +1,58 @@
+"""Changes code while every thread of the target is stopped."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.attachment import Attachment
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.target import StoppedThread, read_prefix
+from memscope_mcp.x64.flow import decode
+
+_PATIENCE_SECONDS = 2.0
+_STACK_SEARCHED = 256 << 10
+
+
+@contextmanager
+def stopped(attachment: Attachment) -> Iterator[Sequence[StoppedThread]]:
+    with attachment.control.stop_threads(attachment.libraries) as threads:
+        yield threads
+
+
+def patch(lease: Lease, address: int, data: bytes) -> None:
+    """Waits for a moment at which no thread is inside the bytes, or about to return into a new instruction's middle."""
+    lease.attachment.check_changeable()
+    lease.check_writable(address, len(data), forced=True)
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        with stopped(lease.attachment) as threads:
+            old = read_prefix(lease.target, address, len(data))
+            changed = [
+                address + index for index, (before, after) in enumerate(zip(old, data, strict=False)) if before != after
+            ]
+            inside = range(address + 1, changed[-1] + 1 if changed else 0)
+            returns = [place.to_bytes(8, "little") for place in _broken_returns(old, data, address)]
+            if not any(thread.next_instruction in inside or _holds(lease, thread, returns) for thread in threads):
+                lease.write(address, data, forced=True)
+                return
+        if time.monotonic() > give_up:
+            detail = f"A thread stays inside the code at {hex_address(address)}. Nothing was written."
+            raise MemscopeError(Code.UNSAFE_PATCH, detail)
+        time.sleep(0.001)
+
+
+def _broken_returns(old: bytes, new: bytes, address: int) -> set[int]:
+    """Where the old code's calls return to, unless an instruction of the new code starts there."""
+    before, after = (
+        list(decode(lambda at, size, code=code: code[at - address :][:size], address))  # type: ignore[misc]
+        for code in (old[:4096], new[:4096])
+    )
+    calls = (instruction for instruction in before if instruction.is_call_near or instruction.is_call_near_indirect)
+    return {call.next_ip for call in calls if call.next_ip < address + len(new)} - {row.ip for row in after}
+
+
+def _holds(lease: Lease, thread: StoppedThread, words: list[bytes]) -> bool:
+    stack = read_prefix(lease.target, thread.stack_pointer, _STACK_SEARCHED) if words else b""
+    return any(word in stack for word in words)

@@ -1,0 +1,140 @@
+"""The routines that all hooks share. They go into a process once, and stay."""
+
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from memscope_mcp.calls.caller import Caller
+from memscope_mcp.calls.program import Call, EarlierResult
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.hooking.arena import CODE_SIZE, HEADER_SIZE, allocate_block, write_exactly
+from memscope_mcp.hooking.stubs import common, frame, library, linux, windows
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.session.libraries import OWN_MARK
+from memscope_mcp.target import PAGE_SIZE, read_prefix
+from memscope_mcp.x64.assembler import Program, assemble
+
+_MAGIC = OWN_MARK + b" runtime"
+_HEADER = struct.Struct("<16sQQ32x")  # then the two numbers from which the platform's routines are made
+_SYS_GETTID, _SYS_MEMFD_CREATE, _MFD_CLOEXEC, _RTLD_NOW = 186, 319, 1, 2
+
+
+class Runtime(ABC):
+    thread_id: str  # the code that puts it in eax
+    limitation: str | None = None  # why no return can be intercepted in this process
+
+    def __init__(self, lease: Lease, caller: Caller, blocks: Iterable[int]) -> None:
+        """Takes the one among `blocks` that holds these very routines, or else installs them."""
+        self._attachment = lease.attachment
+        self._target = lease.target
+        for self.block in blocks:
+            magic, *self._numbers = _HEADER.unpack(read_prefix(self._target, self.block, 64).ljust(HEADER_SIZE))
+            if magic == _MAGIC:
+                code, self.labels = self._assemble()
+                if read_prefix(self._target, self.block + HEADER_SIZE, len(code)) == code:
+                    return
+        self._install(lease, caller)
+        write_exactly(self._attachment, self.block, _HEADER.pack(_MAGIC, *self._numbers))
+
+    @abstractmethod
+    def has_ended(self, place: int, stamp: int, caller: int) -> bool:
+        """Whether the stack shows that the call is over. Its return is in the ring by then, if it has one."""
+
+    @abstractmethod
+    def learn_call_site(self, return_address: int) -> None: ...
+
+    @abstractmethod
+    def _routines(self) -> str: ...
+
+    @abstractmethod
+    def _install(self, lease: Lease, caller: Caller) -> None: ...
+
+    def _assemble(self) -> Program:
+        source = "\n".join((common.CLAIM, common.COPY, self._routines()))
+        return assemble(source, self.block + HEADER_SIZE, {"data": self.block + CODE_SIZE})
+
+    def _write_routines(self, data_size: int) -> None:
+        self.block = allocate_block(self._attachment, data_size)
+        code, self.labels = self._assemble()
+        write_exactly(self._attachment, self.block + HEADER_SIZE, code)
+
+    def _word_at(self, address: int) -> int:
+        return int.from_bytes(read_prefix(self._target, address, 8), "little")
+
+
+class LinuxRuntime(Runtime):
+    def has_ended(self, place: int, stamp: int, caller: int) -> bool:
+        held = self._word_at(place & ~7)
+        return held != caller and not 0 <= held - self._numbers[0] < linux.STUBS_SIZE
+
+    def learn_call_site(self, return_address: int) -> None:
+        pass
+
+    def _routines(self) -> str:
+        stubs, offset = self._numbers
+        self.thread_id = linux.thread_id(offset or None)
+        self.limitation = None if stubs else "the target cannot load libraries, which exceptions need to pass a hook"
+        return linux.routines(stubs, offset or None)
+
+    def _install(self, lease: Lease, caller: Caller) -> None:
+        offset = self._attachment.control.thread_id_offset()
+        self._numbers = [self._load_stubs(lease, caller), offset or 0]
+        self._write_routines(PAGE_SIZE)
+
+    def _load_stubs(self, lease: Lease, caller: Caller) -> int:
+        libraries = self._attachment.libraries
+        dlopen = libraries.find("dlopen") or libraries.find("__libc_dlopen_mode")
+        if not dlopen or not libraries.find("pthread_create"):
+            return 0
+        image = library.image()
+        syscall, write, snprintf, close = map(libraries.function, ("syscall", "write", "snprintf", "close"))
+        file, tid, path = EarlierResult(0), EarlierResult(1), self._attachment.allocate(PAGE_SIZE)
+        calls = [
+            Call(syscall, (_SYS_MEMFD_CREATE, OWN_MARK + b"-hooks\0", _MFD_CLOEXEC)),
+            Call(syscall, (_SYS_GETTID,)),
+            Call(write, (file, image, len(image))),
+            # The loader knows a library by its path, so take one that the program will never use.
+            Call(snprintf, (path, 99, b"/proc/self/task/%d/fd/%d\0", tid, file)),
+            Call(dlopen, (path, _RTLD_NOW)),
+            Call(close, (file,)),
+        ]
+        try:
+            handle = caller.run(lease, calls)[4].integer
+        finally:
+            self._attachment.free(path)
+        return lease.read_pointer(handle) + library.STUBS_OFFSET if handle else 0
+
+
+class WindowsRuntime(Runtime):
+    thread_id = windows.THREAD_ID
+
+    def has_ended(self, place: int, stamp: int, caller: int) -> bool:
+        return self._word_at(place - frame.RETURN_ADDRESS + frame.STAMP) != stamp
+
+    def learn_call_site(self, return_address: int) -> None:
+        """A call's stack arguments lie in the fixed frame of its caller, so no more than that need be copied."""
+        libraries = self._attachment.libraries
+        if module := libraries.modules.find_by_address(return_address):
+            size = libraries.images.functions(module).frame_size(return_address - module.base)
+            if size and size <= windows.MOST_COPIED:
+                row = return_address << 16 | max(size + -size % 16, windows.LEAST_COPIED)
+                place = self.block + CODE_SIZE + windows.SITES + 8 * windows.site_index(return_address)
+                if not self._word_at(place):  # a row never changes, so no thread can see half of two
+                    self._attachment.control.write(place, struct.pack("<Q", row))
+
+    def _routines(self) -> str:
+        return windows.routines(*self._numbers)
+
+    def _install(self, lease: Lease, caller: Caller) -> None:
+        function = self._attachment.libraries.function
+        self._numbers = [function("VirtualQuery"), function("VirtualProtect")]
+        self._write_routines(windows.DATA_SIZE)
+        table = self.block + CODE_SIZE - 64
+        write_exactly(self._attachment, table, windows.unwind_data(self.labels, self.block, table))
+        calls = [
+            Call(function("RtlAddFunctionTable"), (table, 1, self.block)),
+            Call(function("AddVectoredExceptionHandler"), (1, self.labels["on_exception"])),
+        ]
+        table_added, handler = caller.run(lease, calls)
+        if not table_added.integer & 0xFF or not handler.integer:
+            raise MemscopeError(Code.EXECUTION_FAILED, "Windows refused the hooks' unwind data or exception handler.")

@@ -1,0 +1,157 @@
+"""The ring buffer that `hookFunction` and plugins share."""
+
+import struct
+from typing import Any
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.hooking.hooks import Hook, Hooks, Request
+from memscope_mcp.hooking.plan import Plan
+from memscope_mcp.hooking.records import RETURN, Copied, Recorded, copies_in
+from memscope_mcp.hooking.ring_spec import RingSpec, parse_spec
+from memscope_mcp.hooking.store import Store
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.settings import Limit
+from memscope_mcp.values.columns import Columns
+from memscope_mcp.values.types import byte_string
+
+_ENTRY_HEADER_SIZE = 80  # as 0.4.0 counts an entry
+_RECORD_OVERHEAD = 256
+_LEAST_ROOM = 64 << 10  # for calls that are under way, which do not count as entries yet
+_FIXED = struct.Struct("<16xI4xQQ8x4Q")  # of an entry's record: thread, CPU ticks, caller, and four arguments
+_RESULT = struct.Struct("<24xi")
+_MARKER = bytes(_FIXED.size)
+
+
+class SharedRing:
+    """It holds `entry_count` finished calls. They wait in the server; the target's memory only carries them there."""
+
+    def __init__(self, hooks: Hooks, lease: Lease, entry_count: int, max_data_size: int, limit: Limit) -> None:
+        if type(entry_count) is not int or entry_count < 4 or entry_count & entry_count - 1:
+            raise _bad(f"entry_count must be a power of two, 4 or more, not {entry_count!r}.")
+        if type(max_data_size) is not int or max_data_size < 0:
+            raise _bad(f"max_data_size must be a number of bytes, not {max_data_size!r}.")
+        limit.check(entry_count * (max_data_size + _RECORD_OVERHEAD), "A ring buffer")
+        self.entry_count = entry_count
+        self.max_data_size = max_data_size
+        self.entry_total_size = max_data_size + _ENTRY_HEADER_SIZE
+        record_size = -(-max_data_size // 8) * 8 + _RECORD_OVERHEAD
+        self._hooks = hooks
+        self._ring = hooks.new_ring(lease, max(entry_count * record_size, _LEAST_ROOM), record_size)
+        self._store = Store(entry_count)
+        self._known: dict[int, tuple[Hook, RingSpec]] = {}  # by tag; a removed hook may still have entries
+        self.address = self._ring.address
+        self.total_size = self._ring.size
+
+    def summary(self) -> dict[str, Any]:
+        sizes = {name: getattr(self, name) for name in ("entry_count", "max_data_size", "total_size")}
+        return {"address": hex_address(self.address), **sizes}
+
+    def hooks(self) -> list[tuple[Hook, RingSpec]]:
+        return [self._known[hook.tag] for hook in self._hooks.installed.values() if hook.store is self._store]
+
+    def install(self, lease: Lease, address: int, options: Any, *, allows_jump: bool = True) -> Hook:
+        spec = parse_spec(options, self._hooks.convention, self.max_data_size)
+        request = Request(address, spec.name, spec.plan, spec.intercept_return, spec.hook_type == "post", allows_jump)
+        hook = self._hooks.install(lease, request, self._hooks.examine(lease, request), self._ring, self._store)
+        self._known[hook.tag] = (hook, spec)
+        return hook
+
+    def destroy(self) -> None:
+        if remaining := self.hooks():
+            raise MemscopeError(
+                Code.INVALID_STATE, f"{len(remaining)} hooks still write to the ring. Unhook them first."
+            )
+        self._hooks.remove([], [self._ring])
+        self._hooks.collector.abandon(self._store)
+
+    def read(self, limit: int, min_result: int | None = None, most_bytes: int = 1 << 62) -> Columns:
+        """It stops early once the entries' records pass `most_bytes`."""
+        self._hooks.collector.collect()
+        calls: list[Recorded] = []
+        while self._store and len(calls) < limit and most_bytes > 0:
+            taken = self._store.take(limit - len(calls), most_bytes)
+            if min_result is not None:
+                taken = [call for call in taken if not call.tag or _result(call) >= min_result]
+            calls += taken
+            if len(calls) < limit:
+                most_bytes -= sum(len(call.entered) + len(call.returned or b"") for call in taken)
+        self._hooks.update_gates()
+        return self._entries(calls)
+
+    def stats(self) -> dict[str, Any]:
+        self._hooks.collector.collect()
+        return {
+            "total_captured": self._store.captured,
+            "total_dropped": self._hooks.dropped(self._store),
+            "entries_pending": len(self._store),
+            "utilization_pct": round(100 * len(self._store) / self.entry_count, 1),
+        }
+
+    def mark(self, label: bytes) -> bool:
+        """False if the ring is full."""
+        self._hooks.collector.collect()
+        if self._store.is_full:
+            return False
+        self._store.add(Recorded(self._store.next_sequence, 0, _MARKER + label[: self.max_data_size], None))
+        self._store.next_sequence += 1
+        return True
+
+    def _entries(self, calls: list[Recorded]) -> Columns:
+        sequences, tags, entered, _, no_results = zip(*calls, strict=True) if calls else [()] * 5
+        fixed = zip(*map(_FIXED.unpack_from, entered), strict=True) if calls else [()] * 7
+        tids, timestamps, callers, *arguments = map(list, fixed)
+        hooks = {tag: self._known[tag][0] for tag in set(tags) if tag}
+        ids = {tag: hook.id for tag, hook in hooks.items()}
+        names = {tag: hook.name for tag, hook in hooks.items() if self._hooks.installed.get(hook.address) is hook}
+        places = {caller: hex_address(caller) for caller in set(callers)}
+        values: dict[str, list[Any]] = {
+            "sequence": list(sequences),
+            "hook_id": [ids.get(tag, 0) for tag in tags],
+            "hook_name": list(map(names.get, tags)),
+            "tid": tids,
+            "timestamp": timestamps,
+            "return_addr": list(map(places.get, callers)),
+            **{f"arg{index}": column for index, column in enumerate(arguments)},
+            "result": list(map(_result, calls)),
+            "no_result": list(no_results),
+            "is_marker": [not tag for tag in tags],
+            **{key: [0] * len(calls) for key in ("data_length", "captured_length")},
+            **{key: [None] * len(calls) for key in ("data", "data_hex", "extra_args")},
+        }
+        plain = {tag for tag in hooks if (plan := self._known[tag][1].plan) == Plan(plan.values[:4])}
+        for index, call in enumerate(calls):
+            if call.tag not in plain:
+                for key, value in self._captured(call).items():
+                    values[key][index] = value
+        return Columns(len(calls), values)
+
+    def _captured(self, call: Recorded) -> dict[str, Any]:
+        """What an entry has beside its registers."""
+        if not call.tag:
+            return _data_fields(Copied(len(label := call.entered[len(_MARKER) :]), label))
+        spec = self._known[call.tag][1]
+        end = _FIXED.size + 8 * len(spec.stack_args)
+        fields: dict[str, Any] = {}
+        if stacked := memoryview(call.entered)[_FIXED.size : end].cast("Q").tolist():
+            fields["extra_args"] = {f"arg{number}": value for number, value in enumerate(stacked, 4)}
+        copies = copies_in(call.entered, end, spec.plan.before)
+        if call.returned and spec.plan.after:
+            copies = copies_in(call.returned, RETURN.size, spec.plan.after)
+            for number in spec.deref_args:
+                if len((pointee := copies.pop(0)).data) == pointee.length:
+                    fields[f"arg{number - 1}"] = int.from_bytes(pointee.data, "little")
+        return fields | _data_fields(copies[0]) if copies else fields
+
+
+def _result(call: Recorded) -> int:
+    return _RESULT.unpack_from(call.returned)[0] if call.returned else 0
+
+
+def _data_fields(copied: Copied) -> dict[str, Any]:
+    lengths = {"data_length": max(copied.length, 0), "captured_length": len(copied.data)}
+    return {**lengths, "data": copied.data, "data_hex": byte_string(copied.data)} if copied.data else lengths
+
+
+def _bad(detail: str) -> MemscopeError:
+    return MemscopeError(Code.INVALID_ARGUMENT, detail)

@@ -1,0 +1,153 @@
+"""Decides whether a function's entry can be patched, and whether its return may be intercepted."""
+
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
+
+from iced_x86 import Instruction, Mnemonic, Register
+
+from memscope_mcp.session.images import Images
+from memscope_mcp.session.libraries import LoadedLibraries
+from memscope_mcp.target import Module, Span, Target
+from memscope_mcp.x64 import flow
+from memscope_mcp.x64.flow import ReadCode
+from memscope_mcp.x64.relocate import JUMP_SIZE, displaced, unsafe
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_UNLISTED_SIZE = 0x1000  # how far code without unwind data is followed
+_NEED_THEIR_CALLER = (
+    *("dlopen", "dlmopen", "dlsym", "dlvsym", "dl_iterate_phdr", "backtrace", "mcount", "__fentry__"),
+    *("setjmp", "_setjmp", "__sigsetjmp", "_setjmpex", "__intrinsic_setjmp", "__intrinsic_setjmpex"),
+    *("vfork", "getcontext", "swapcontext", "RtlCaptureContext", "RtlCaptureStackBackTrace", "RtlWalkFrameChain"),
+    *("KiUserExceptionDispatcher", "KiUserApcDispatcher", "KiUserCallbackDispatcher", "LdrInitializeThunk"),
+)
+_WALK_THEIR_STACKS = ("jvm", "libjvm", "coreclr", "libcoreclr", "clr", "mono", "libmono", "node", "libnode", "libv8")
+
+
+class Site(NamedTuple):
+    address: int
+    moved: list[Instruction]
+    entry_only: str | None = None  # why the return must be left alone
+    is_certain: bool = True  # otherwise that is a precaution, which a user may overrule
+
+
+class Sites:
+    """`read` shows the code as it is without hooks."""
+
+    def __init__(self, target: Target, libraries: LoadedLibraries, read: ReadCode) -> None:
+        self._target = target
+        self._libraries = libraries
+        self._read = read
+        self._branches: WeakKeyDictionary[Images, dict[Module, tuple[np.ndarray, np.ndarray]]] = WeakKeyDictionary()
+
+    def examine(self, address: int) -> Site:
+        """Raises `UNSAFE_PATCH`."""
+        module = self._libraries.modules.find_by_address(address)
+        body = self._body(module, address) if module else range(address, address + _UNLISTED_SIZE)
+        moved = displaced(self._read, address)
+        if _checks_a_go_stack(moved) or (module and self._is_go(module)):
+            raise unsafe("it is Go code, whose runtime moves stacks and must know every frame on them")
+        patched = range(address + 1, address + JUMP_SIZE)
+        for instruction in flow.reachable(self._read, address, body):
+            target = flow.branch_target(instruction)
+            if target in patched or (target == address and not instruction.is_call_near):
+                raise unsafe(f"the jump at +{instruction.ip - address} leads back into the bytes to be replaced")
+        if module and (source := self._foreign_branch(module, patched)):
+            raise unsafe(f"the jump at {self._libraries.modules.describe(source)} leads into the bytes to be replaced")
+        if module and any(self._is_named(module, name, address) for name in _NEED_THEIR_CALLER):
+            return Site(address, moved, "it works with its caller's address or frame")
+        if flow.reads_return_address(self._read, address):
+            return Site(address, moved, "it reads its own return address", is_certain=False)
+        names = (name.casefold().partition(".")[0].partition("-")[0] for name in self._libraries.modules.names())
+        if not module and any(name in _WALK_THEIR_STACKS for name in names):
+            return Site(address, moved, "it may be compiled by a runtime that walks its stacks", is_certain=False)
+        return Site(address, moved)
+
+    def _body(self, module: Module, address: int) -> range:
+        """Refuses an address that the module's tables show to be no entry."""
+        images, offset = self._libraries.images, address - module.base
+        function = images.functions(module).preceding(offset)
+        export = images.export_before(module, offset)
+        is_exported = export is not None and export.offset == offset
+        if (start := self._known_start(module, address + JUMP_SIZE - 1)) > address:
+            raise unsafe(f"another function starts {start - address} bytes after it")
+        if function and offset < function.end:
+            if offset == function.start and not function.is_entry:
+                raise unsafe("it is a part that the compiler split off from a function, not an entry")
+            if offset > function.start and not is_exported and not self._is_import_stub(address):
+                place = self._libraries.modules.describe(module.base + function.start)
+                raise unsafe(
+                    f"it lies {offset - function.start} bytes into the code at {place}; hook a function's entry"
+                )
+            return range(address, module.base + function.end)
+        if not is_exported and address - start < _UNLISTED_SIZE:
+            before = self._instruction_before(start, address)
+            if before and not (before.next_ip == address and _may_precede_an_entry(before)):
+                raise unsafe(f"it lies inside the code at {self._libraries.modules.describe(start)}, not at an entry")
+        end = address + _UNLISTED_SIZE
+        while (start := self._known_start(module, end - 1)) > address:
+            end = start
+        return range(address, end)
+
+    def _known_start(self, module: Module, address: int) -> int:
+        """The last place at or before `address` where a function is known to start."""
+        images, offset = self._libraries.images, address - module.base
+        function, export = images.functions(module).preceding(offset), images.export_before(module, offset)
+        return module.base + max(function.start if function else 0, export.offset if export else 0)
+
+    def _instruction_before(self, start: int, address: int) -> Instruction | None:
+        """The one that ends at `address` or covers it, if decoding from `start` gets that far."""
+        for instruction in flow.decode(self._read, start) if start < address else ():
+            if instruction.next_ip >= address:
+                return instruction
+        return None
+
+    def _is_import_stub(self, address: int) -> bool:
+        first = next(row for row in flow.decode(self._read, address) if row.mnemonic != Mnemonic.ENDBR64)
+        return first.is_jmp_near_indirect and first.is_ip_rel_memory_operand
+
+    def _is_named(self, module: Module, name: str, address: int) -> bool:
+        export = self._libraries.images.export_named(module, name)
+        return export is not None and module.base + export.offset == address
+
+    def _is_go(self, module: Module) -> bool:
+        start = self._read(module.base, 0x2000)
+        return b"\x04\0\0\0Go\0\0" in start or b"\xff Go build ID: " in start
+
+    def _foreign_branch(self, module: Module, patched: range) -> int | None:
+        """Hand-written code, such as libc's mempcpy, enters other functions just past their start."""
+        targets, sources = self._possible_branches(module)
+        first, last = targets.searchsorted([patched.start, patched.stop])
+        for source in (*sources[first:last].tolist(), *flow.possible_short_branches(self._read, patched)):
+            start = self._known_start(module, source)
+            found = self._instruction_before(start, source + 1) if 0 <= source - start < 1 << 20 else None
+            if found and flow.branch_target(found) in patched:
+                return found.ip
+        return None
+
+    def _possible_branches(self, module: Module) -> "tuple[np.ndarray, np.ndarray]":
+        """Targets in rising order, and their sources."""
+        import numpy as np
+
+        known = self._branches.setdefault(self._libraries.images, {})
+        if module not in known:
+            step, parts = 4 << 20, [np.zeros((2, 0), np.int64)]
+            for region in self._target.regions([Span(module.base, module.end_exclusive)]):
+                for start in range(region.start, region.end, step) if region.executable else ():
+                    code = self._read(start, min(step + JUMP_SIZE, region.end - start))
+                    pairs = np.stack(flow.possible_branches(code, start))
+                    parts.append(pairs[:, (pairs[1] >= module.base) & (pairs[1] < module.end_exclusive)])
+            sources, targets = np.concatenate(parts, axis=1)
+            order = targets.argsort()
+            known[module] = (targets[order], sources[order])
+        return known[module]
+
+
+def _may_precede_an_entry(instruction: Instruction) -> bool:
+    return flow.ends_flow(instruction) or instruction.mnemonic in (Mnemonic.NOP, Mnemonic.CALL)
+
+
+def _checks_a_go_stack(moved: list[Instruction]) -> bool:
+    first = moved[0]
+    return first.mnemonic == Mnemonic.CMP and first.op0_register == Register.RSP and first.memory_base == Register.R14

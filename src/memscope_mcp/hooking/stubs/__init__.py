@@ -1,0 +1,1 @@
+"""The code that hooks run inside the target, as text for the assembler."""

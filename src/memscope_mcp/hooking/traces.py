@@ -1,0 +1,159 @@
+"""Traces: hooks with typed arguments and results, whose calls gather in the server until they are read."""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.hooking.hooks import Hook, Hooks, Request
+from memscope_mcp.hooking.plan import Argument, Plan, Result, String
+from memscope_mcp.hooking.records import RETURN, Copied, Recorded, copies_in
+from memscope_mcp.hooking.ring import Ring
+from memscope_mcp.hooking.store import Budget, Store
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.settings import MIB, Limit
+from memscope_mcp.values.columns import Columns
+from memscope_mcp.values.native import NativeType, is_floating, register_format
+from memscope_mcp.values.types import Text
+
+MAX_ARGUMENTS = 32
+MAX_TEXT = 16384
+_RING_ROOM = 23 * MIB
+_LARGEST_RECORD = (MAX_ARGUMENTS + 1) * (2 * MAX_TEXT + 32)
+
+
+@dataclass
+class Trace:
+    hook: Hook
+    store: Store
+    arguments: Sequence[NativeType]
+    result: NativeType | None
+    plan: Plan
+    max_text: int
+    reported_drops: int = 0
+
+    def rows(self, calls: list[Recorded], describe: Callable[[int], str]) -> Columns:
+        layout = struct.Struct("<16xI12xQ8x" + "".join(map(register_format, self.arguments)))  # thread, caller
+        fixed = [layout.unpack_from(call.entered) for call in calls]
+        callers = [row[1] for row in fixed]
+        places = {caller: describe(caller) for caller in set(callers)}
+        result = (
+            struct.Struct(f"<{32 if is_floating(self.result) else 24}x{register_format(self.result)}")
+            if self.result
+            else None
+        )
+        values: dict[str, list[Any]] = {
+            "sequence": [call.sequence for call in calls],
+            "tid": [row[0] for row in fixed],
+            "caller": callers,
+            "at": list(map(places.get, callers)),
+            "args": [list(row[2:]) for row in fixed],
+            "result": [result.unpack_from(call.returned)[0] if result and call.returned else None for call in calls],
+            "no_result": [call.no_result for call in calls],
+            "incomplete": [None] * len(calls),
+        }
+        for index, call in enumerate(calls) if self.plan.before or self.plan.after else ():
+            problems: list[str] = []
+            arguments, texts = values["args"][index], copies_in(call.entered, layout.size, self.plan.before)
+            for position, kind in enumerate(self.arguments):
+                if isinstance(kind, Text):
+                    arguments[position] = self._text(
+                        kind, arguments[position], texts.pop(0), problems, f"argument {position + 1}"
+                    )
+            if isinstance(self.result, Text) and call.returned:
+                (text,) = copies_in(call.returned, RETURN.size, self.plan.after)
+                values["result"][index] = self._text(self.result, values["result"][index], text, problems, "the result")
+            values["incomplete"][index] = problems or None
+        return Columns(len(calls), values)
+
+    def _text(self, kind: Text, address: int, copied: Copied, problems: list[str], what: str) -> str:
+        data = copied.data[: len(copied.data) // kind.unit * kind.unit]
+        if (end := kind.find_terminator(data)) >= 0:
+            return kind.decode(data[:end])
+        was_cut = len(data) // kind.unit > self.max_text
+        cause = "is longer than max_text" if was_cut else f"is unreadable at {hex_address(address + len(data))}"
+        problems.append(f"{what} {cause if address else 'is NULL'}")
+        return kind.decode(data[: self.max_text * kind.unit])
+
+
+class Traces:
+    """They share one ring. A stopped trace can still be read."""
+
+    def __init__(self, hooks: Hooks, limit: Limit) -> None:
+        self.by_id: dict[int, Trace] = {}
+        self._hooks = hooks
+        self._budget = Budget(limit.value)
+        self._ring: Ring | None = None
+
+    def start(
+        self,
+        lease: Lease,
+        address: int,
+        arguments: Sequence[NativeType],
+        result: NativeType | None,
+        max_text: int,
+        intercept_return: bool | None,
+    ) -> Hook:
+        hooks = self._hooks
+        values = tuple(map(Argument, hooks.convention.places(map(is_floating, arguments))))
+        before, after = (
+            tuple(
+                String(source, kind.unit, (max_text + 1) * kind.unit)
+                for source, kind in pairs
+                if isinstance(kind, Text)
+            )
+            for pairs in (zip(values, arguments, strict=True), [(Result(), result)])
+        )
+        plan = Plan(values, before, after)
+        request = Request(address, "trace", plan, intercept_return)
+        site = hooks.examine(lease, request)
+        self._forget_old_rows()
+        self._ring = self._ring or hooks.new_ring(lease, _RING_ROOM, _LARGEST_RECORD)
+        store = Store(self._budget)
+        hook = hooks.install(lease, request, site, self._ring, store)
+        self.by_id[hook.id] = Trace(hook, store, arguments, result, plan, max_text)
+        return hook
+
+    def read(self, trace_id: int, limit: int, most_bytes: int) -> dict[str, Any]:
+        """It stops early once the rows' bytes pass `most_bytes`."""
+        trace, collector = self._find(trace_id), self._hooks.collector
+        collector.collect()
+        rows = trace.rows(trace.store.take(limit, most_bytes), self._place)
+        self._hooks.update_gates()
+        dropped = self._hooks.dropped(trace.store) - trace.reported_drops
+        trace.reported_drops += dropped
+        waiting = {"pending": len(trace.store), "running": collector.running_count(trace.store)}
+        return {"rows": rows, "dropped": dropped, **waiting, "active": self._is_active(trace)}
+
+    def stop(self, trace_id: int) -> None:
+        trace = self._find(trace_id)
+        if self._is_installed(trace):
+            self._hooks.remove([trace.hook])
+
+    def _place(self, address: int) -> str:
+        libraries = self._hooks.attachment.libraries
+        return libraries.images.symbol_at(address) or libraries.modules.describe(address)
+
+    def _is_installed(self, trace: Trace) -> bool:
+        return self._hooks.installed.get(trace.hook.address) is trace.hook
+
+    def _is_active(self, trace: Trace) -> bool:
+        return self._is_installed(trace) and self._hooks.attachment.target.alive()
+
+    def _find(self, trace_id: int) -> Trace:
+        if trace := self.by_id.get(trace_id):
+            return trace
+        known = ", ".join(map(str, list(self.by_id)[-10:])) or "none"
+        raise MemscopeError(Code.INVALID_ARGUMENT, f"This attachment has no trace {trace_id}. Its newest are: {known}.")
+
+    def _forget_old_rows(self) -> None:
+        """Stopped traces may keep a quarter of the budget. What goes, oldest first, counts as dropped."""
+        stopped = [trace.store for trace in self.by_id.values() if trace.store and not self._is_installed(trace)]
+        excess = sum(store.size for store in stopped) - self._budget.size // 4
+        while excess > 0:
+            store = stopped.pop(0)
+            excess -= store.size
+            store.dropped += len(store)
+            store.clear()

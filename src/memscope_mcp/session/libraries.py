@@ -1,0 +1,61 @@
+"""The target's code as it is loaded now. Calls and hooks cannot go by the snapshot: a stale answer would crash it."""
+
+import re
+from contextlib import suppress
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.images import Images
+from memscope_mcp.session.modules import ModuleSnapshot
+from memscope_mcp.target import MemoryType, Module, Target, read_prefix
+
+OWN_MARK = b"memscope"  # begins the code that hooks leave in a target, and is in the name of their library
+_SYSTEM = re.compile(r"(kernel32|ntdll)\.dll|(libc|libpthread|libdl|ld-musl-x86_64)(-[\d.]+)?\.so[\d.]*")
+_SIGNS_OF_A_RUNTIME = ("malloc", "calloc", "pthread_create", "__tls_get_addr", "__vdso_time")
+
+
+class LoadedLibraries:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._functions: dict[str, int] = {}  # the system's libraries never unload
+        self.modules = ModuleSnapshot.of(0, ())
+        self.images = Images(target, self.modules)
+
+    def refresh(self) -> None:
+        if (modules := ModuleSnapshot.of(0, self._target.modules())).fingerprint != self.modules.fingerprint:
+            self.modules, self.images = modules, Images(self._target, modules)
+
+    def find(self, name: str) -> int | None:
+        if name not in self._functions and not self._look_up(name):
+            self.refresh()
+            self._look_up(name)
+        return self._functions.get(name)
+
+    def function(self, name: str) -> int:
+        if address := self.find(name):
+            return address
+        raise MemscopeError(
+            Code.UNSUPPORTED_TARGET,
+            f"This needs the system's {name}, which the target has not loaded; it may be linked statically.",
+        )
+
+    def is_program_code(self, address: int) -> bool:
+        """The code of hooks is not, since the allocator may be among their callers."""
+        with suppress(MemscopeError):
+            if module := self.modules.find_by_address(address):
+                is_runtime = any(self.images.export_named(module, name) for name in _SIGNS_OF_A_RUNTIME)
+                return not is_runtime and OWN_MARK.decode() not in module.name
+            for region in self._target.regions():
+                if region.start <= address < region.end and region.type is MemoryType.PRIVATE:
+                    return read_prefix(self._target, region.start, len(OWN_MARK)) != OWN_MARK
+        return False
+
+    def system_modules(self) -> list[Module]:
+        found = [module for module in self.modules.ordered_by_base if _SYSTEM.fullmatch(module.normalized_name)]
+        return sorted(found, key=lambda module: module.normalized_name)
+
+    def _look_up(self, name: str) -> bool:
+        for module in self.system_modules():
+            if self.images.export_named(module, name):
+                self._functions[name] = self.images.export_address(module, name)
+                return True
+        return False

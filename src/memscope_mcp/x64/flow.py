@@ -1,0 +1,109 @@
+"""Follows code from a function's entry, and finds the branches that lead to a place."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, OpKind, Register
+
+if TYPE_CHECKING:
+    import numpy as np
+
+ReadCode = Callable[[int, int], bytes]  # as many of the bytes at an address as are readable
+
+_ENDS_FLOW = (FlowControl.RETURN, FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.EXCEPTION)
+_NOT_IMMEDIATE = (OpKind.REGISTER, OpKind.MEMORY)
+_LONGEST_INSTRUCTION = 15
+_STRETCH = 1024
+_WALK_LIMIT = 2000
+
+
+def decode(read: ReadCode, address: int) -> Iterator[Instruction]:
+    """One instruction after another. An invalid or unreadable one is the last."""
+    while True:
+        code = read(address, _STRETCH + _LONGEST_INSTRUCTION)
+        decoder, end = Decoder(64, code, ip=address), address + _STRETCH
+        while address < end:
+            instruction = decoder.decode()
+            yield instruction
+            if instruction.is_invalid:
+                return
+            address = instruction.next_ip
+
+
+def ends_flow(instruction: Instruction) -> bool:
+    return instruction.flow_control in _ENDS_FLOW or instruction.mnemonic in (Mnemonic.INT3, Mnemonic.HLT)
+
+
+def branch_target(instruction: Instruction) -> int | None:
+    """Where a direct jump or call leads."""
+    return instruction.near_branch_target if instruction.op0_kind == OpKind.NEAR_BRANCH64 else None
+
+
+def reachable(read: ReadCode, entry: int, within: range) -> Iterator[Instruction]:
+    """The instructions in `within` that direct jumps reach from `entry`, up to a limit."""
+    seen: set[int] = set()
+    starts = [entry]
+    while starts and len(seen) < _WALK_LIMIT:
+        if (start := starts.pop()) in seen or start not in within:
+            continue
+        for instruction in decode(read, start):
+            if instruction.ip in seen or instruction.ip not in within or len(seen) >= _WALK_LIMIT:
+                break
+            seen.add(instruction.ip)
+            yield instruction
+            if (target := branch_target(instruction)) is not None and not instruction.is_call_near:
+                starts.append(target)
+            if ends_flow(instruction):
+                break
+
+
+def reads_return_address(read: ReadCode, entry: int) -> bool:
+    """Whether the code up to the first branch or call takes the return address from its place on the stack."""
+    above = {Register.RSP: 0}  # how far the return address lies above each register that points into the stack
+    for count, instruction in enumerate(decode(read, entry)):
+        if instruction.flow_control != FlowControl.NEXT or count > 64:
+            return False
+        mnemonic, written = instruction.mnemonic, instruction.op0_register
+        addressed = above.get(instruction.memory_base) == _signed(instruction.memory_displacement)
+        if (addressed and not instruction.memory_index) or (mnemonic == Mnemonic.POP and not above[Register.RSP]):
+            return True
+        above[Register.RSP] -= instruction.stack_pointer_increment
+        if mnemonic == Mnemonic.MOV and written and instruction.op1_register in above:
+            above[written] = above[instruction.op1_register]
+        elif mnemonic == Mnemonic.SUB and written in above and instruction.op1_kind not in _NOT_IMMEDIATE:
+            above[written] += _signed(instruction.immediate(1))
+        elif written in above and mnemonic not in (Mnemonic.PUSH, Mnemonic.CMP, Mnemonic.TEST):
+            if written == Register.RSP:
+                return False
+            del above[written]
+    return False
+
+
+def _signed(value: int) -> int:
+    return value - (value >> 63 << 64)
+
+
+def possible_branches(code: bytes, address: int) -> "tuple[np.ndarray, np.ndarray]":
+    """Sources and targets of all that looks like a 32-bit jump or call, though it may lie inside an instruction."""
+    import numpy as np
+
+    data = np.frombuffer(code, np.uint8)
+    conditional = np.flatnonzero((data[:-5] == 0x0F) & (data[1:-4] & 0xF0 == 0x80))
+    plain = np.flatnonzero(data[:-4] & 0xFE == 0xE8)
+    fields = np.concatenate((conditional + 2, plain + 1))
+    displacements = data[fields[:, None] + np.arange(4)].view("<i4").ravel()
+    return np.concatenate((conditional, plain)) + address, fields + displacements + (address + 4)
+
+
+def possible_short_branches(read: ReadCode, targets: range) -> list[int]:
+    """The same for 8-bit jumps, which can reach `targets` only from close by."""
+    sources = []
+    for start in (targets.start - 130, targets.start & ~0xFFF):  # the page before may be unreadable
+        if len(code := read(start, targets.stop + 130 - start)) > targets.start - start:
+            for at, (opcode, displacement) in enumerate(pairwise(code), start):
+                is_jump = opcode & 0xF0 == 0x70 or opcode & 0xFC == 0xE0 or opcode == 0xEB
+                if is_jump and at + 2 + (displacement ^ 0x80) - 0x80 in targets:
+                    sources.append(at)
+            break
+    return sources

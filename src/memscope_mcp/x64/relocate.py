@@ -1,0 +1,98 @@
+"""Moves the first instructions of a function elsewhere, so that a jump can take their place."""
+
+from typing import NamedTuple
+
+from iced_x86 import BlockEncoder, FlowControl, Instruction, Mnemonic, Register
+from iced_x86 import Code as Opcode
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.x64.assembler import assemble
+from memscope_mcp.x64.flow import ReadCode, decode, ends_flow
+
+JUMP_SIZE = 5
+_PADDING = (Mnemonic.INT3, Mnemonic.NOP)
+
+
+class Relocated(NamedTuple):
+    code: bytes
+    new_addresses: dict[int, int]  # for a thread that stands at one of the old instructions
+
+
+def unsafe(cause: str) -> MemscopeError:
+    return MemscopeError(Code.UNSAFE_PATCH, cause)
+
+
+def jump(source: int, target: int) -> bytes:
+    return assemble("jmp target", source, {"target": target}).code
+
+
+def displaced(read: ReadCode, entry: int) -> list[Instruction]:
+    """The instructions that the jump would cover. If the function is shorter, only padding may follow it."""
+    covered: list[Instruction] = []
+    for instruction in decode(read, entry):
+        offset = instruction.ip - entry
+        if covered and ends_flow(covered[-1]):
+            if instruction.mnemonic not in _PADDING:
+                raise unsafe(f"its code ends after {offset} bytes with no padding, and a hook needs {JUMP_SIZE}")
+        elif instruction.is_invalid:
+            raise unsafe(f"the bytes at +{offset} are no instruction")
+        elif instruction.mnemonic == Mnemonic.INT3:
+            raise unsafe(f"there is a breakpoint or padding at +{offset}")
+        elif _is_call(instruction) and offset + instruction.len < JUMP_SIZE:
+            raise unsafe(f"the call at +{offset} would return into the patch")
+        else:
+            covered.append(instruction)
+        if instruction.next_ip >= entry + JUMP_SIZE:
+            break
+    return covered
+
+
+def needs_false_return(instructions: list[Instruction]) -> bool:
+    """Whether moving them turns a call into a push and a jump, which a shadow stack forbids."""
+    return _is_call(instructions[-1])
+
+
+def relocate(instructions: list[Instruction], origin: int) -> Relocated:
+    """Code at `origin` that does what the instructions do, and then goes on in the function."""
+    code, new_addresses = b"", {}
+    for instruction in instructions:
+        new_addresses[instruction.ip] = origin + len(code)
+        if _is_call(instruction):
+            # The callee returns straight into the function, whose unwind data it may need.
+            low, high = (_int32(instruction.next_ip >> shift) for shift in (0, 32))
+            code += assemble(f"lea rsp, [rsp-8]\nmov dword [rsp], {low}\nmov dword [rsp+4], {high}", 0).code
+            instruction = _as_jump(instruction)
+        code += _encoded(instruction, origin + len(code))
+    last = instructions[-1]
+    if not ends_flow(last) and not _is_call(last):
+        code += jump(origin + len(code), last.next_ip)
+    return Relocated(code, new_addresses)
+
+
+def _is_call(instruction: Instruction) -> bool:
+    is_system_call = instruction.mnemonic == Mnemonic.SYSCALL
+    return instruction.flow_control in (FlowControl.CALL, FlowControl.INDIRECT_CALL) and not is_system_call
+
+
+def _int32(value: int) -> int:
+    return (value + 0x80000000) % 0x100000000 - 0x80000000
+
+
+def _as_jump(call: Instruction) -> Instruction:
+    if not call.is_call_near and not call.is_call_near_indirect:
+        raise unsafe(f"`{call}` cannot be moved")
+    instruction = call.copy()
+    instruction.code = Opcode.JMP_REL32_64 if call.is_call_near else Opcode.JMP_RM64
+    if instruction.memory_base == Register.RSP:
+        instruction.memory_displacement = (instruction.memory_displacement + 8) % (1 << 64)
+        instruction.memory_displ_size = 1
+    return instruction
+
+
+def _encoded(instruction: Instruction, address: int) -> bytes:
+    encoder = BlockEncoder(64)
+    encoder.add(instruction)
+    try:
+        return bytes(encoder.encode(address))
+    except ValueError:
+        raise unsafe(f"`{instruction}` would be out of reach of what it refers to") from None

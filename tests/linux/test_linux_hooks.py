@@ -1,0 +1,165 @@
+import ctypes
+import os
+import signal
+import time
+
+import pytest
+
+from memscope_mcp.backends.linux import borrow, procfs
+from memscope_mcp.backends.linux.tracee import Tracee
+from tests.support.child import PAGE, PROGRAMS, Child
+from tests.support.errors import error_of
+from tests.support.marks import needs_x64
+from tests.support.raw import RawServer
+from tests.support.workloads import Workloads, events, failure
+
+pytestmark = needs_x64
+
+
+@pytest.fixture
+def work(child):
+    return Workloads(child)
+
+
+def test_malloc_hooked_under_four_threads(server, work):
+    work.run("start_four_allocators")
+    script = """local sizes = 0
+        for cycle = 1, 20 do
+          local mallocs = traceFunction("libc.so.6!malloc", {args = {"uint64"}, ret = "ptr"})
+          local frees = traceFunction("libc.so.6!free", {args = {"ptr"}, ret = "void"})
+          assert(call("libc.so.6!malloc", 100) ~= 0)
+          stopEvents(mallocs) stopEvents(frees)
+          for _, row in ipairs(readEvents(mallocs).rows) do
+            assert(row.result % 16 == 0 and row.result > 0 and row.args[1] <= 5000)
+            sizes = sizes + 1
+          end
+        end
+        return sizes"""
+    assert server.lua(script) >= 20
+    assert work.run("join_callers", 1)
+
+
+def test_calls_while_the_only_thread_is_busy_in_malloc(server, work, child):
+    stop = work["stop_callers"]
+    child.send("run", work["allocate_until_stopped"])
+    script = "for i = 1, 45 do call('libc.so.6!free', call('libc.so.6!malloc', 100 * i)) end"
+    server.lua(f"{script} call({stop})")
+    assert child.answer() == "1"
+
+
+@pytest.mark.parametrize("command", ["nap", "poll"])
+def test_calls_and_hooks_while_the_target_is_blocked(server, work, child, command):
+    add = child.own_symbol("add_numbers")
+    child.send(command, b=500)
+    assert server.lua(f"stopEvents(traceFunction({add})) return call({add}, 1, 2) + call({add}, 3, 4)") == 10
+    assert child.answer() == "1"
+
+
+def test_a_hook_on_the_system_call_that_a_thread_sleeps_in(server, work, child):
+    labels = work.code("""
+        drive:
+            mov edi, 0
+            lea rsi, [data]
+            mov edx, 1
+        read:
+            xor eax, eax
+            syscall
+            nop
+            ret
+    """)
+    child.send("run", labels["drive"])
+    while not procfs.read_file(child.pid, "syscall").endswith(f"{labels['read'] + 4:#x}\n".encode()):
+        time.sleep(0.01)
+    server.lua(f"traceFunction({labels['read']})")
+    child.process.stdin.write(b"x")
+    child.process.stdin.flush()
+    assert (child.answer(), child.peek(labels["data"], 1)) == ("1", b"x")
+
+
+def test_fork_while_hooked(server, work):
+    unhooked = work.run("drive_fork_here", 1_000_000), work.run("drive_vfork")
+    mix, fork_here = (server.lua(f"return traceFunction({work[name]})") for name in ("mix", "fork_here"))
+    server.ok("lua", script="traceFunction('libc.so.6!fork') traceFunction('libc.so.6!vfork')")
+    assert (work.run("drive_fork_here", 1_000_000), work.run("drive_vfork")) == unhooked
+    assert [row["result"] > 0 for row in events(server, fork_here)] == [True]
+    assert len(events(server, mix)) == 1  # that of the child which shares its memory
+
+
+def test_dlsym_still_knows_its_caller(server, work):
+    server.ok("lua", script="trace = traceFunction('libc.so.6!dlsym', {args = {'int64', 'cstring'}})")
+    assert work.run("drive_dlsym") == 1
+    assert [-1, "malloc"] in [row["args"] for row in events(server, "trace")]
+
+
+def test_a_thread_that_ends_inside_a_hook_runs_its_destructors(server, work):
+    server.lua(f"traceFunction({work['end_thread']})")
+    assert work.run("drive_end_thread") == 1
+
+
+def test_exceptions_with_an_unwinder_that_is_loaded_later_and_exports_nothing(server, child):
+    server.lua(f"traceFunction({child.own_symbol('add_numbers')})")
+    work = Workloads(child, PROGRAMS / "workloads-alone.so")
+    server.lua(f"traceFunction({work['throw_if_odd']}) traceFunction({work['tail_to_throw']})")
+    assert work.run("drive_throw_if_odd", 6) == 12_009_018
+
+
+def test_a_thread_that_a_signal_interrupted_inside_the_patch(server, work, child):
+    labels = work.code(
+        "drive:\ncall function\ncmp byte [data], 0\nje drive\nmov eax, 1\nret\nfunction:\ndb 90f3909090c3"
+    )
+    work.run("start_slow_signals")
+    child.send("run", labels["drive"])
+    cycle = f"local id = traceFunction({labels['function']}) sleep(3) stopEvents(id) sleep(3)"
+    server.lua(f"for i = 1, 40 do {cycle} end writeByte({labels['data']}, 1)")
+    assert child.answer() == "1"
+
+
+def test_a_static_program_has_entries_but_no_results_and_no_calls(shared_server):
+    with Child(PROGRAMS / "static") as child:
+        twice = int(child.answer(), 16)
+        shared_server.ok("attach", pid=child.pid)
+        assert failure(shared_server, f"callFunction({twice})")[0] == "UNSUPPORTED_TARGET"
+        reply = shared_server.ok("lua", script=f"traceFunction({twice}, {{args = {{'int64'}}}})")
+        assert "no results" in reply["note"]
+        assert child.do("twice", b=21) == 42
+        assert [(row["args"], row["tid"]) for row in events(shared_server, 1)] == [([21], child.pid)]
+
+
+def test_a_target_that_is_stopped_or_debugged_is_refused(server, work, child):
+    function = work["mix"]
+    os.kill(child.pid, signal.SIGSTOP)
+    os.waitpid(child.pid, os.WUNTRACED)
+    assert "is stopped" in failure(server, f"callFunction({function})")[1]
+    os.kill(child.pid, signal.SIGCONT)
+    assert ctypes.CDLL(None).ptrace(0x4206, child.pid, None, None) == 0  # PTRACE_SEIZE
+    assert "a debugger" in failure(server, f"traceFunction({function})")[1]
+
+
+def test_a_termination_signal_restores_the_code(tmp_path, work, child):
+    before = child.peek(work["mix"], 16)
+    with RawServer(tmp_path) as raw:
+        raw.call("attach", pid=child.pid)
+        assert raw.call("lua", script=f"return traceFunction({work['mix']})")["results"] == {"return": 1}
+        raw.process.terminate()
+        assert raw.process.wait(30) == 0
+    assert child.peek(work["mix"], 16) == before
+
+
+@pytest.mark.parametrize("command", ["nap", "poll"])
+def test_a_borrowed_thread_finds_its_own_way_back(session, work, child, monkeypatch, command):
+    """The tracer lets go as soon as the thread's registers are changed, as it does when the server is killed."""
+    attachment = session.attach(None, child.pid).attachment
+    labels = work.code("entry:\ninc qword [data]\nret")
+    first = attachment.control.start_thread(labels["entry"], attachment.libraries)
+    assert first.wait(5)
+    first.close()  # so that the next start need not allocate
+
+    def vanish(*_):
+        raise borrow.UnfinishedError(0, "gone")
+
+    child.send(command, b=300)
+    with monkeypatch.context() as patch:
+        patch.setattr(Tracee, "run_to_system_call", vanish)
+        assert attachment.control.start_thread(labels["entry"], attachment.libraries).wait(5)
+        assert "gone" in error_of(attachment.allocate, PAGE).detail
+    assert (child.answer(), child.peek(labels["data"], 1)) == ("1", b"\2")

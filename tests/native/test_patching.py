@@ -1,0 +1,193 @@
+"""Putting hooks in and taking them out, under load; what is refused; and `patchBytes`."""
+
+import pytest
+
+from tests.support.client import Server
+from tests.support.workloads import events, failure
+
+
+def test_500_cycles_while_four_threads_call(server, work, child):
+    function = work["busy"]
+    before = child.peek(function, 32)
+    work.run("start_four_callers")
+    cycles = f"""createRingBuffer({{entry_count = 16}})
+        local trampolines, seen = {{}}, 0
+        for cycle = 1, 500 do
+          local hook = assert(hookFunction({function}, {{type = cycle % 2 == 0 and "pre" or "post"}}))
+          trampolines[hook.trampoline] = true
+          seen = seen + #readRingBuffer()
+          assert(unhookFunction(hook.hook_id))
+        end
+        return {{seen, next(trampolines, (next(trampolines))) == nil}}"""
+    seen, used_one_trampoline = server.lua(cycles)
+    assert work.run("join_callers", 1) > seen > 0
+    assert used_one_trampoline
+    assert child.peek(function, 32) == before
+
+
+def test_attaching_and_detaching_while_four_threads_call(server, work, child):
+    work.run("start_four_callers")
+    regions = []
+    for _ in range(8):
+        server.lua(f"attach({child.pid}) traceFunction({work['busy']}) sleep(5) detach() attach({child.pid})")
+        regions.append(server.lua("return #getMemoryRegions('X')"))
+    assert work.run("join_callers", 1)
+    assert len(set(regions)) == 1  # the code of the first hook has served them all
+
+
+def test_a_thread_inside_the_patch_is_moved(server, work, child):
+    labels = work.code("""
+        drive:
+            xor eax, eax
+        again:
+            call function
+            cmp byte [data], 0
+            je again
+            mov eax, 1
+            ret
+        function:
+            nop
+            db f390             ; pause, after which nearly every stop lands
+            nop
+            nop
+            ret
+    """)
+    child.send("run", labels["drive"])
+    server.lua(f"for i = 1, 20 do stopEvents(traceFunction({labels['function']})) end writeByte({labels['data']}, 1)")
+    assert child.answer() == "1"
+
+
+@pytest.mark.parametrize("leave", ["unhookFunction(1)", "unhookFunction(1) destroyRingBuffer()", "detach()"])
+def test_leaving_while_a_call_is_blocked_inside(server, work, child, leave):
+    before = child.peek(work["wait_if_zero"], 16)
+    server.lua(f"createRingBuffer() hookFunction({work['wait_if_zero']}, {{type = 'post', buffer_arg = 1}})")
+    work.run("start_blocked_call")
+    server.lua(leave)
+    assert child.peek(work["wait_if_zero"], 16) == before
+    assert work.run("finish_blocked_calls") == 1
+
+
+def test_a_burst_between_two_calls_is_kept(server, work):
+    trace = server.lua(f"return traceFunction({work['mix']}, {{args = {{'int64', 'int64'}}}})")
+    work.run("drive_mix", 200_000)
+    check = f"""local count = 0
+        repeat
+          local events = readEvents({trace}, 50000)
+          assert(events.dropped == 0)
+          for _, row in ipairs(events.rows) do
+            assert(row.sequence == count and row.args[1] == count and row.result == count * 31 + (7 ~ 0x5555))
+            count = count + 1
+          end
+        until events.pending == 0
+        return count"""
+    assert server.lua(check) == 200_000
+
+
+def test_the_store_is_bounded_and_counts_what_it_drops(tmp_path, work, child):
+    with Server(tmp_path, env={"MEMSCOPE_MAX_EVENTS": "100000"}) as server:
+        server.ok("attach", pid=child.pid)
+        hot, quiet = (server.lua(f"return traceFunction({work[name]})") for name in ("mix", "identity"))
+        work.run("drive_mix", 1_000_000)
+        kept = server.lua(f"return readEvents({hot}, 0)")
+        assert kept["pending"] + kept["dropped"] == 1_000_000
+        assert 100 < kept["pending"] < 500
+        work.run("identity", 5)
+        assert (len(events(server, quiet)), len(events(server, hot))) == (1, kept["pending"])
+        work.run("drive_mix", 3)
+        server.lua(f"stopEvents({hot})")
+        work.run("drive_mix", 3)
+        assert len(events(server, hot)) == 3
+
+
+def test_rows_outlast_the_target(server, work, child):
+    trace = server.lua(f"return traceFunction({work['wait_if_zero']}, {{args = {{'int64'}}}})")
+    work.run("wait_if_zero", 1)
+    work.run("start_blocked_call")
+    assert server.lua(f"return readEvents({trace}, 0)") == {
+        "rows": [],
+        "dropped": 0,
+        "pending": 1,
+        "running": 1,
+        "active": True,
+    }
+    child.kill()
+    server.fails("TARGET_EXITED", "read", address=0x10000, type_name="byte")
+    reply = server.lua(f"return readEvents({trace})")
+    assert [(row["args"], row.get("result")) for row in reply["rows"]] == [([1], 6), ([0], None)]
+    assert reply["active"] is False
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("db 31c001c8ffc975fac3", "leads back into"),
+        ("again:\ndec ecx\nnop\nnop\nnop\njnz again\nret", "leads back into"),
+        ("xor eax, eax\nret\nmov eax, 1\nret", "ends after 3 bytes"),
+        ("push rbx\ncall rax\npop rbx\nret", "would return into"),
+        ("db cc\nmov eax, 1\nret", "breakpoint"),
+        ("nop\ndb 060606060606", "no instruction"),
+        ("cmp rsp, [r14+16]\nnop\nret", "Go code"),
+    ],
+)
+def test_unsafe_code_is_refused_untouched(server, work, child, source, cause):
+    function = work.code(f"function:\n{source}")["function"]
+    before = child.peek(function, 32)
+    code, detail = failure(server, f"traceFunction({function})")
+    assert (code, cause in detail, child.peek(function, 32)) == ("UNSAFE_PATCH", True, before), detail
+
+
+def test_what_is_no_free_entry_is_refused(server, work, child):
+    server.lua(f"createRingBuffer() hookFunction({work['nine']}, {{name = 'first'}})")
+    for call, code in (
+        (f"traceFunction({child.map()})", "INVALID_ADDRESS"),
+        ("traceFunction(0)", "INVALID_ADDRESS"),
+        (f"traceFunction({work['nine']})", "ALREADY_HOOKED"),
+        (f"hookFunction({work['nine']})", "ALREADY_HOOKED"),
+        (f"patchBytes({work['nine'] - 1}, '90 90')", "ALREADY_HOOKED"),
+        (f"traceFunction({work['busy'] + 2})", "UNSAFE_PATCH"),
+        (f"hookFunction({work['where_from']}, {{type = 'post'}})", "UNSAFE_PATCH"),
+        (f"traceFunction({work['mix']}, {{args = {{'int'}}, ret = 'vector3'}})", "UNKNOWN_TYPE"),
+        (f"traceFunction({work['mix']}, {{args = 'int'}})", "INVALID_ARGUMENT"),
+        ("readEvents(1)", "INVALID_ARGUMENT"),
+        ("stopEvents(7)", "INVALID_ARGUMENT"),
+    ):
+        assert failure(server, call)[0] == code, call
+    assert len(server.lua("return listHooks()")) == 1
+
+
+def test_a_jump_from_another_function_into_the_patch(server, work):
+    detail = failure(server, f"traceFunction({work['front_door']})")[1]
+    assert "leads into the bytes" in detail
+    assert work.run("side_door") == 1
+
+
+def test_patch_bytes(server, work, child):
+    function, constant = work.code("function:\nmov eax, 1\nret")["function"], child.place(b"abcd")
+    child.protect(constant, "r")
+    protections = f"return {{getRegionInfo({function}).protection, getRegionInfo({constant}).protection}}"
+    before = server.lua(protections)
+    server.lua(f"patchBytes({function}, 'B8 02') patchBytes({constant + 1}, {{0x42, 0x43}})")
+    assert (work.run(function), child.peek(constant, 4), server.lua(protections)) == (2, b"aBCd", before)
+    edge = child.place_before_a_hole(b"ab")
+    assert failure(server, f"patchBytes({edge}, '01 02 03')")[0] == "MEMORY_NOT_WRITABLE"
+    assert child.peek(edge, 2) == b"ab"
+    for bad in ("{}", "'zz'", "''"):
+        assert failure(server, f"patchBytes({function}, {bad})")[0] == "INVALID_BYTES_FORMAT"
+
+
+def test_patch_bytes_waits_for_threads_to_leave(server, work, child):
+    labels = work.code(f"""
+        drive:
+            sub rsp, 40
+            mov rax, {work["block"]}
+        site:
+            call rax
+            db 0f1f00
+            add rsp, 40
+            ret
+    """)
+    assert failure(server, f"executeCodeEx(0, 100, {labels['drive']})")[0] == "TIMEOUT"
+    patch = f"patchBytes({labels['site']}, 'B8 00 00 00 00')"  # the call would return into its middle
+    assert failure(server, patch)[0] == "UNSAFE_PATCH"
+    assert work.run("finish_blocked_calls") == 1
+    assert server.lua(f"return {patch}") is True
