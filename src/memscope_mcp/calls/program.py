@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from memscope_mcp.x64.assembler import assemble
@@ -33,7 +34,7 @@ def build(calls: Sequence[Call], convention: Convention) -> tuple[bytes, int]:
     """A block that runs wherever it is put, and the offset of its entry."""
     data = bytearray(RESULTS_OFFSET + RESULT.size * len(calls))
     stack_size = convention.home_size + -(-max(len(call.arguments) for call in calls) // 2) * 16
-    lines = ["push rbx", f"sub rsp, {stack_size}", "lea rbx, [data]"]
+    lines = [f"sub rsp, {stack_size}"]
     for index, call in enumerate(calls):
         places = convention.places(isinstance(argument, Floating) for argument in call.arguments)
         for position, (argument, place) in enumerate(zip(call.arguments, places, strict=True)):
@@ -56,9 +57,13 @@ def build(calls: Sequence[Call], convention: Convention) -> tuple[bytes, int]:
             "inc qword [rbx]",
         ]
     data += bytes(-len(data) % 64)
-    return bytes(data) + assemble(
-        "\n".join([*lines, f"add rsp, {stack_size}", "pop rbx", "ret"]), len(data), {"data": 0}
-    ).code, len(data)
+    body = assemble("\n".join([*lines, f"add rsp, {stack_size}", "pop rbx", "ret"]), 0).code
+    return bytes(data) + _prolog(len(data)) + body, len(data)
+
+
+@lru_cache(64)
+def _prolog(data_size: int) -> bytes:
+    return assemble("push rbx\nlea rbx, [data]", data_size, {"data": 0}).code
 
 
 def _into_rax(argument: Argument, data: bytearray) -> str:

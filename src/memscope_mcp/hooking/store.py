@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _OVERHEAD = 40  # for each call, beside its records
 _BATCH_OVERHEAD = 1000
-_UNPACKED_AT_ONCE = 64
+_UNPACKED_AT_ONCE = 256
 _UNBOUNDED = 1 << 62
 
 

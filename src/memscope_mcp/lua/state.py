@@ -18,6 +18,7 @@ _SLACK = 256 << 10
 _BYTES_PER_VALUE = 64
 _BYTES_PER_ENTRY = 100  # while a table doubles
 _AS_THEY_ARE = frozenset((type(None), bool, float))
+_LONG_LIST = 16
 _TYPE_NAMES = {type(None): "nil", bool: "boolean", int: "number", float: "number", bytes: "string"}
 
 
@@ -157,7 +158,14 @@ class State:
             if depth >= self.settings.max_nesting.value:
                 raise self.settings.max_nesting.exceeded("The nesting of a value")
             size += _BYTES_PER_ENTRY * (len(value) + 2)
-            # Most values of a large result need no change, and are worth a short cut.
+            # Most values of a large result need no change, and are worth short cuts.
+            if isinstance(value, list) and len(value) > _LONG_LIST:
+                kinds = set(map(type, value))
+                if kinds <= _AS_THEY_ARE or (kinds == {int} and not (min(value) | max(value)) >> 63):
+                    return value.copy()
+                if kinds == {str}:
+                    size += 4 * sum(map(len, value))
+                    return list(map(encoded.__getitem__, value))
             items = [
                 item
                 if type(item) in _AS_THEY_ARE or (type(item) is int and not item >> 63)
