@@ -4,7 +4,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import exports, growth, hooks, scans, scripting
+from benchmarks import capture, exports, growth, hooks, scans, scripting
 from benchmarks.report import Report
 
 SUITES = {
@@ -12,6 +12,7 @@ SUITES = {
     "growth": growth.measure,
     "scripting": scripting.measure,
     "hooks": hooks.measure,
+    "capture": capture.measure,
     "exports": exports.measure,
 }
 

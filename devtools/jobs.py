@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from devtools import native, programs, wine
-from devtools.steps import ROOT
+from devtools.steps import ROOT, system_program
 
 
 class Platform(NamedTuple):
@@ -29,6 +29,8 @@ def test(only: str | None, arguments: list[str]) -> int:
     first, *others = platforms = _platforms(only, "test")
     for platform in platforms:
         programs.build(platform.system)
+    if sys.platform == "linux":
+        system_program(("tshark",), "tshark")
     command = ("-m", "pytest", *arguments)
     with ThreadPoolExecutor() as pool:
         runs = [(other, pool.submit(_captured, other, *command)) for other in others]

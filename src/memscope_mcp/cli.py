@@ -42,6 +42,11 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("demo", help="inspect a child process through a real MCP client").set_defaults(run=_demo)
     commands.add_parser("version", help="print the version").set_defaults(run=lambda _: print(__version__))
     commands.add_parser("paths", help="print the data folders").set_defaults(run=_paths)
+    commands.add_parser("list-plugins", help="list the bundled plugins").set_defaults(run=_list_plugins)
+    install = commands.add_parser("install-plugin", help="activate a bundled plugin")
+    install.add_argument("name", metavar="NAME")
+    install.add_argument("--force", action="store_true", help="replace a file of that name")
+    install.set_defaults(run=_install_plugin)
     doctor = commands.add_parser("doctor", help="check the set-up and the plugins, and print a client configuration")
     _add_server_flags(doctor, "command_")
     doctor.set_defaults(run=_doctor)
@@ -114,6 +119,20 @@ def _run(options: argparse.Namespace) -> int:
     from memscope_mcp.commands.run import run_script
 
     return run_script(_settings(options), options.script, options.name, options.pid, options.args, options.timeout)
+
+
+def _list_plugins(_: argparse.Namespace) -> None:
+    from memscope_mcp.plugins.bundled import SUMMARIES
+
+    for name, summary in sorted(SUMMARIES.items()):
+        print(f"{name}: {summary}")
+
+
+def _install_plugin(options: argparse.Namespace) -> None:
+    from memscope_mcp.plugins.bundled import install
+
+    path = install(options.name, DataFolder.from_environment().plugins, force=options.force)
+    print(f"installed {options.name} -> {path}")
 
 
 def _paths(_: argparse.Namespace) -> None:

@@ -174,10 +174,9 @@ class RemoteThread(Protocol):
 
 class StoppedThread(Protocol):
     @property
-    def next_instruction(self) -> int: ...
-
-    @property
     def stack_pointer(self) -> int: ...
+
+    def goes_on_within(self, addresses: range) -> bool: ...
 
     def move(self, new_addresses: dict[int, int]) -> None:
         """Where the thread would go on at one of these addresses, have it go on at the new one."""

@@ -91,6 +91,20 @@ def test_dlsym_still_knows_its_caller(server, work):
     assert [-1, "malloc"] in [row["args"] for row in events(server, "trace")]
 
 
+def test_a_function_that_ends_in_a_jump_to_dlsym(server, work):
+    assert "dlsym" in server.ok("lua", script=f"traceFunction({work['find_next']})")["note"]
+    assert work.run("drive_find_next") == 1
+
+
+def test_a_thread_in_a_long_write_is_not_borrowed(server, work, child):
+    identity = work["identity"]
+    child.send("run", work["write_to_a_slow_pipe"], 1 << 20)
+    while not procfs.read_file(child.pid, "syscall").startswith(b"1 "):
+        time.sleep(0.01)
+    assert server.lua(f"free(alloc(8)) return call({identity}, 7)") == 7
+    assert int(child.answer(), 16) == 1 << 20
+
+
 def test_a_thread_that_ends_inside_a_hook_runs_its_destructors(server, work):
     server.lua(f"traceFunction({work['end_thread']})")
     assert work.run("drive_end_thread") == 1
@@ -111,6 +125,18 @@ def test_a_thread_that_a_signal_interrupted_inside_the_patch(server, work, child
     child.send("run", labels["drive"])
     cycle = f"local id = traceFunction({labels['function']}) sleep(3) stopEvents(id) sleep(3)"
     server.lua(f"for i = 1, 40 do {cycle} end writeByte({labels['data']}, 1)")
+    assert child.answer() == "1"
+
+
+def test_patch_bytes_sees_a_thread_that_a_signal_interrupted_inside_them(server, work, child):
+    labels = work.code(
+        "drive:\ncall function\ncmp byte [data], 0\nje drive\nmov eax, 1\nret\nfunction:\ndb 90f3909090c3"
+    )
+    work.run("start_slow_signals")
+    child.send("run", labels["drive"])
+    # Entered in its middle, the new instruction is a run of breakpoints.
+    cycle = " sleep(3) ".join(f"patchBytes({labels['function']}, '{code}')" for code in ("B8CCCCCCCC", "90F3909090"))
+    server.lua(f"for i = 1, 15 do {cycle} sleep(3) end writeByte({labels['data']}, 1)")
     assert child.answer() == "1"
 
 

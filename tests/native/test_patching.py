@@ -191,3 +191,13 @@ def test_patch_bytes_waits_for_threads_to_leave(server, work, child):
     assert failure(server, patch)[0] == "UNSAFE_PATCH"
     assert work.run("finish_blocked_calls") == 1
     assert server.lua(f"return {patch}") is True
+
+
+def test_a_trace_says_when_its_code_has_been_replaced(server, work, child):
+    function = work.code("function:\nmov eax, 1\nret")["function"]
+    original = child.peek(function, 6)
+    trace = server.lua(f"return traceFunction({function})")
+    child.protect(function, "rwx")
+    child.poke(function, original)
+    reply = server.lua(f"return readEvents({trace})")
+    assert (reply["active"], "gone" in reply["note"], server.lua("return listHooks()")) == (False, True, [])

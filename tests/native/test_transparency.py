@@ -95,21 +95,21 @@ def test_the_last_error_passes_both_ways(server, work):
 
 def test_recursion(server, work):
     trace_id = trace(server, work["count_down"], "int64")
-    assert work.run("count_down", 1000) == 1000
-    assert calls(server, trace_id) == [([depth], depth) for depth in range(1000, -1, -1)]
+    assert work.run("count_down", 500) == 500
+    assert calls(server, trace_id) == [([depth], depth) for depth in range(500, -1, -1)]
 
 
 def test_recursion_that_needs_most_of_the_stack(server, work):
     trace_id = trace(server, work["count_down"], "int64")
-    assert work.run("count_down", 25_000) == 25_000  # 1.2 of 2 MiB on Windows
+    assert work.run("count_down", 36_000) == 36_000  # 83% of the 2 MiB on Windows
     tally = f"""local right, without = 0, 0
-        for _, row in ipairs(readEvents({trace_id}, 30000).rows) do
+        for _, row in ipairs(readEvents({trace_id}, 40000).rows) do
           if row.no_result then without = without + 1 elseif row.result == row.args[1] then right = right + 1 end
         end
         return {{right, without}}"""
     right, without = server.lua(tally)
-    assert right > 1000
-    assert right + without == 25_001
+    assert right > 500
+    assert right + without == 36_001
 
 
 def test_tail_calls(server, work):

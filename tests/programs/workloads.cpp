@@ -210,6 +210,10 @@ EXPORT int fill_slice(Slice *slice, u64 *count) {
 
 EXPORT int fill_buffer(char *bytes, int room) { return snprintf(bytes, room, "filled"); }
 
+#ifdef _WIN32
+EXPORT u64 end_thread(u64) { ExitThread(0); }
+#endif
+
 // Time and threads
 
 static std::atomic<u64> released, blocked, calls, errors, running;
@@ -333,6 +337,20 @@ EXPORT u64 drive_vfork(u64) {
 }
 
 EXPORT u64 drive_dlsym(u64) { return dlsym(RTLD_NEXT, "malloc") == (void *)malloc; }
+EXPORT void *find_next(const char *name) { return dlsym(RTLD_NEXT, name); }
+EXPORT u64 drive_find_next(u64) { return find_next("malloc") == (void *)malloc; }
+
+EXPORT u64 write_to_a_slow_pipe(u64 size) {
+    static int ends[2];
+    static char bytes[1 << 20];
+    if (pipe(ends)) return 0;
+    start([](u64) -> u64 {
+        for (nap(700); read(ends[0], bytes, sizeof bytes) > 0;) {}
+        return 0;
+    }, 0);
+    return write(ends[1], bytes, size);
+}
+
 EXPORT u64 end_thread(u64) { pthread_exit(NULL); }
 
 static void *end_with_destructor(void *) {

@@ -4,6 +4,7 @@ from memscope_mcp.errors import MemscopeError
 from memscope_mcp.target import PAGE_GUARD
 from tests.support.child import PAGE
 from tests.support.client import span
+from tests.support.workloads import Workloads
 
 
 def test_sections_agree_with_pefile(session, child):
@@ -61,3 +62,10 @@ def test_services(shared_server, host):
     assert shared_server.ok("processes", service=stopped.name)["processes"] == []
     hosts = shared_server.ok("processes", filter="svchost", limit=20)["processes"]
     assert {"name", "state"} == {key for row in hosts for service in row.get("services", []) for key in service}
+
+
+def test_hooking_leaves_no_thread_that_keeps_the_process_alive(server, child):
+    work = Workloads(child)
+    server.lua(f"traceFunction({work['mix']})")
+    child.send("run", work["end_thread"])
+    assert child.process.wait(60) == 0

@@ -10,6 +10,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.extensions.session import Session
 from memscope_mcp.hooking.hooks import Hook
 from memscope_mcp.hooking.manager import Hooking
+from memscope_mcp.hooking.plan import Argument, Plan
 from memscope_mcp.hooking.ring_spec import RingSpec
 from memscope_mcp.hooking.shared_ring import SharedRing
 from memscope_mcp.lua.state import encode_text
@@ -71,9 +72,12 @@ class HookManager:
             for hook, spec in self._ring_hooks()
         }
 
-    def create_ring_buffer(self, entry_count: int = 512, max_data_size: int = 4096) -> dict[str, Any]:
+    def create_ring_buffer(
+        self, entry_count: int = 512, max_data_size: int = 4096, *, backlog: int = 0
+    ) -> dict[str, Any]:
+        """With a `backlog`, the server keeps that many bytes of unread entries, and not just `entry_count`."""
         with self._hooking.use() as (hooked, lease), _with_value_errors():
-            return hooked.create_ring(lease, entry_count, max_data_size).summary()
+            return hooked.create_ring(lease, entry_count, max_data_size, backlog).summary()
 
     def destroy_ring_buffer(self) -> None:
         with self._hooking.use() as (hooked, _):
@@ -110,6 +114,15 @@ class HookManager:
         with self._hooking.use() as (hooked, lease), _with_value_errors():
             return installed_summary(hooked.ring.install(lease, int(target_addr), options, allows_jump=allow_jump))
 
+    def argument(self, number: int) -> Argument:
+        """Integer argument `number`, from 1, for a plan."""
+        return Argument(self._hooking.convention.integer_place(number))
+
+    def install_plan(self, target_addr: int, name: str, plan: Plan) -> dict[str, Any]:
+        """A hook whose entries have what the plan yields as `captured`, and its first copy as `data`."""
+        with self._hooking.use() as (hooked, lease), _with_value_errors():
+            return installed_summary(hooked.ring.install_plan(lease, int(target_addr), name, plan))
+
     def remove_hook(self, target_addr_or_id: int) -> bool:
         if self.session.pm:
             with self._hooking.use() as (hooked, _):
@@ -121,9 +134,12 @@ class HookManager:
     def list_hooks(self) -> list[dict[str, Any]]:
         return [listed(hook, spec) for hook, spec in self._ring_hooks()]
 
-    def read_ring_buffer(self, limit: int = 100, min_result: int | None = None) -> list[dict[str, Any]]:
+    def read_ring_buffer(
+        self, limit: int = 100, min_result: int | None = None, *, most_bytes: int = 1 << 62
+    ) -> list[dict[str, Any]]:
+        """It stops early once the entries pass `most_bytes`."""
         with self._hooking.use() as (hooked, _):
-            entries = hooked.ring.read(limit, min_result).rows()
+            entries = hooked.ring.read(limit, min_result, most_bytes).rows()
         return [
             {key: value for key, value in entry.items() if value is not None or key in _NULLABLE} for entry in entries
         ]

@@ -70,7 +70,7 @@ class Manual:
         if declaration := declaration_of(entry.call):
             parts += [remarks(declaration, name), f"Example:\n{textwrap.indent(declaration.example, '  ')}"]
             parts.append(EXAMPLE_SETTING if "player" in declaration.example else "")
-        else:
+        if not self._extensions[entry.owner].is_core:
             parts.append(f"help('{entry.owner}') gives the plugin's own instructions.")
         return "\n".join(filter(None, parts))
 

@@ -82,16 +82,14 @@ class Registry:
         if not isinstance(mapping, Mapping):
             raise TypeError(f"register must return a mapping, not {type(mapping).__name__}")
         functions = dict(mapping)
-        for name, function in functions.items():
+        for name, function in list(functions.items()):
             if not isinstance(name, str) or not name or not callable(function):
                 raise TypeError(f"register must map non-empty names to callables, which {name!r} is not")
-            if (held := self._engine.functions.get(name)) and not self._yields(held):
-                raise ValueError(f"the function '{name}' belongs to {held.owner}")
+            if (held := self._engine.functions.get(name)) and not _yields(held.call):
+                if not _yields(function):
+                    raise ValueError(f"the function '{name}' belongs to {held.owner}")
+                del functions[name]
         return functions
-
-    def _yields(self, held: Function) -> bool:
-        declaration = declaration_of(held.call)
-        return self.extensions[held.owner].is_core and declaration is not None and declaration.yields_to_plugins
 
     def _new_table(self, /, *items: Any, **fields: Any) -> Table:
         interpreter = self._engine.interpreter
@@ -107,3 +105,8 @@ class Registry:
             raise RuntimeError("Callbacks cannot be added during register; override on_process_attached instead.")
         if name in self.extensions:
             raise RuntimeError(f"The name '{name}' belongs to that extension's own callbacks.")
+
+
+def _yields(function: object) -> bool:
+    declaration = declaration_of(function)
+    return declaration is not None and declaration.yields_to_plugins

@@ -4,7 +4,7 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from memscope_mcp.address import in_pointer_range
@@ -83,6 +83,15 @@ class Session(_PlatformMembers):
 
     def get_module_size(self, module_name: str) -> int | None:
         return module.size if (module := self._sole_module(module_name)) else None
+
+    def resolve_export(self, module_name: str, function_name: str) -> int | None:
+        """Among the modules that are loaded now, following forwarders."""
+        with self._session.lease() as lease:
+            libraries = lease.attachment.libraries
+            libraries.refresh()
+            with suppress(MemscopeError):
+                return libraries.images.export_address(libraries.modules.require(module_name), function_name)
+        return None
 
     # Reading
 

@@ -1,5 +1,6 @@
 """Segments and dynamic symbols of a loaded ELF image, and the sections that only its file lists."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from memscope_mcp.formats.image import Export, Image, Section, malformed, text_in
@@ -15,6 +16,7 @@ _STT_TLS, _STT_GNU_IFUNC = 6, 10
 _SHN_UNDEF, _SHN_ABS = 0, 0xFFF1
 _SHT_NOBITS, _SHF_ALLOC, _SHF_TLS = 8, 0x2, 0x400
 _R_IRELATIVE = (37, 1032)  # x86-64, AArch64
+_R_IMPORT = (6, 7)  # x86-64: GLOB_DAT, JUMP_SLOT
 _HIDDEN_VERSION = 0x8000
 
 
@@ -101,6 +103,19 @@ class ElfImage:
                 exports.append(Export(text_in(names, name), offset, size))
         return exports
 
+    def imports(self) -> dict[int, str]:
+        """The names of symbols by the offsets of the slots that the loader fills for them."""
+        tags = self._dynamic_tags()
+        if not {_DT_SYMTAB, _DT_STRTAB, _DT_STRSZ} <= tags.keys():
+            return {}
+        names = self._image.bytes_at(self._offset(tags[_DT_STRTAB]), tags[_DT_STRSZ])
+        symbols = self._offset(tags[_DT_SYMTAB])
+        return {
+            slot - self.link_base: text_in(names, self._image.record("<I", symbols + 24 * symbol)[0])
+            for slot, kind, symbol, _ in self._relocations(tags)
+            if kind in _R_IMPORT
+        }
+
     def functions(self) -> EhFrame:
         headers = (segment.address - self.link_base for segment in self._segments if segment.type == _PT_GNU_EH_FRAME)
         return EhFrame(self._image, next(headers, None))
@@ -142,10 +157,14 @@ class ElfImage:
 
     def _chosen_implementations(self, tags: dict[int, int]) -> dict[int, int]:
         """For each indirect function that the module calls itself: resolver's address -> offset of what it chose."""
-        chosen = {}
+        return {
+            resolver: self._image.record("<Q", slot - self.link_base)[0] - self._base
+            for slot, kind, _, resolver in self._relocations(tags)
+            if kind in _R_IRELATIVE
+        }
+
+    def _relocations(self, tags: dict[int, int]) -> Iterator[tuple[int, ...]]:
+        """Slot, kind, symbol and addend."""
         for table, size in ((_DT_RELA, _DT_RELASZ), (_DT_JMPREL, _DT_PLTRELSZ)):
             if table in tags and size in tags:
-                for slot, kind, resolver in self._image.table("<QI4xq", self._offset(tags[table]), tags[size] // 24):
-                    if kind in _R_IRELATIVE:
-                        chosen[resolver] = self._image.record("<Q", slot - self.link_base)[0] - self._base
-        return chosen
+                yield from self._image.table("<QIIq", self._offset(tags[table]), tags[size] // 24)

@@ -134,9 +134,10 @@ class Collector:
         import numpy as np
 
         count = store.room_for(8 * (entries.lengths + np.append(returns.lengths, 0)[partners]))
-        store.dropped += len(partners) - count
-        partners, first = partners[:count], store.next_sequence
+        first = store.next_sequence
         store.next_sequence += count
+        store.drop(len(partners) - count)
+        partners = partners[:count]
         if len(whole := np.flatnonzero(partners >= 0)):
             store.add_many(first + whole, entries.select(whole), returns.select(partners[whole]))
         intercepted = entries.word(2)[:count] >> 32 != 0

@@ -57,6 +57,7 @@ class Hook:
     moved: bytes = b""
     entry_only: str | None = None  # why its calls have no results
     is_shut: bool = False
+    has_vanished: bool = False
     dropped: int = 0  # as last read, which stands once the target has ended
 
     @property
@@ -94,6 +95,14 @@ class Hooks:
                     *_, pid, name = _STATE.unpack(read_prefix(self._target, trampoline.state, 64).ljust(_STATE.size))
                     self._enlist(Hook(self.next_id, name.rstrip(b"\0").decode(errors="ignore"), trampoline, pid))
 
+    def forget_vanished(self, hooks: Iterable[Hook]) -> None:
+        """Those whose module was unloaded, or whose jump something else has overwritten."""
+        with suppress(MemscopeError):
+            vanished = [hook for hook in hooks if not self._is_patched(hook.trampoline)]
+            for hook in vanished:
+                hook.has_vanished = True
+            self.remove(vanished)
+
     def original_code(self, address: int, size: int) -> bytes:
         code = bytearray(read_prefix(self._target, address, size))
         for hook in self.installed.values():
@@ -103,11 +112,12 @@ class Hooks:
 
     def refuse_overlap(self, address: int, size: int) -> None:
         self.survey(afresh=read_prefix(self._target, address, 1) == b"\xe9")
-        for hook in list(self.installed.values()):
-            if -max(JUMP_SIZE, len(hook.moved)) < hook.address - address < size:
-                if not self._is_patched(hook.trampoline):  # its module was unloaded, or its own server took it out
-                    self.remove([hook])
-                    continue
+        near = [
+            hook for hook in self.installed.values() if -max(JUMP_SIZE, len(hook.moved)) < hook.address - address < size
+        ]
+        self.forget_vanished(near)
+        for hook in near:
+            if not hook.has_vanished:
                 whose = "" if hook.store is not None else f", which the server with pid {hook.owner_pid} put there"
                 raise MemscopeError(
                     Code.ALREADY_HOOKED,

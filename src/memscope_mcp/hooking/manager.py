@@ -28,11 +28,11 @@ class Hooked:
             raise MemscopeError(Code.INVALID_STATE, "There is no ring buffer. Call createRingBuffer first.")
         return self.shared
 
-    def create_ring(self, lease: Lease, entry_count: int, max_data_size: int) -> SharedRing:
+    def create_ring(self, lease: Lease, entry_count: int, max_data_size: int, backlog: int = 0) -> SharedRing:
         self.hooks.attachment.check_changeable()
         if self.shared:
             raise MemscopeError(Code.INVALID_STATE, "There is a ring buffer already. Use it, or destroy it first.")
-        self.shared = SharedRing(self.hooks, lease, entry_count, max_data_size, self._max_ring)
+        self.shared = SharedRing(self.hooks, lease, entry_count, max_data_size, self._max_ring, backlog)
         return self.shared
 
     def destroy_ring(self) -> None:
@@ -53,6 +53,7 @@ class Hooked:
 class Hooking:
     def __init__(self, session: DebugSession, caller: Caller) -> None:
         self.current: Hooked | None = None
+        self.convention = caller.convention
         self._session = session
         self._caller = caller
         self._closed: Hooked | None = None  # its traces can be read until the next attach, after a crash above all

@@ -34,7 +34,7 @@ def patch(lease: Lease, address: int, data: bytes) -> None:
             ]
             inside = range(address + 1, changed[-1] + 1 if changed else 0)
             returns = [place.to_bytes(8, "little") for place in _broken_returns(old, data, address)]
-            if not any(thread.next_instruction in inside or _holds(lease, thread, returns) for thread in threads):
+            if not any(thread.goes_on_within(inside) or _holds(lease, thread, returns) for thread in threads):
                 lease.write(address, data, forced=True)
                 return
         if time.monotonic() > give_up:

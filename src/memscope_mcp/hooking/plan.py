@@ -1,6 +1,6 @@
 """What a hook captures. Nothing in a plan can fault: what cannot be read is zero, or left out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import TypeAlias
 
 from memscope_mcp.x64.conventions import Place
@@ -27,7 +27,42 @@ class Load:
     size: int
 
 
-Source: TypeAlias = Argument | Result | Load | int
+@dataclass(frozen=True)
+class Clock:
+    """CPU ticks."""
+
+
+@dataclass(frozen=True)
+class Drops:
+    """How many calls this hook has had to drop so far."""
+
+
+@dataclass(frozen=True)
+class Choose:
+    """By whether the low 32 bits of `condition` are zero."""
+
+    condition: "Source"
+    if_set: "Source"
+    if_zero: "Source"
+
+
+@dataclass(frozen=True)
+class Remember:
+    """Windows: keeps the first 31 WSABUFs of a vector under `key`, for another hook. Its value is 0."""
+
+    key: "Source"
+    vector: "Source"
+    count: "Source"
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Windows: the vector of 31 that was kept under `key`, once; or 0."""
+
+    key: "Source"
+
+
+Source: TypeAlias = Argument | Result | Load | Clock | Drops | Choose | Remember | Recall | int
 
 
 @dataclass(frozen=True)
@@ -46,7 +81,17 @@ class String:
     limit: int
 
 
-Copy: TypeAlias = Buffer | String
+@dataclass(frozen=True)
+class Gather:
+    """The first `length` bytes of `count` buffers, which `pointer` lists as WSABUFs or as iovecs."""
+
+    pointer: Source
+    count: Source
+    length: Source
+    limit: int
+
+
+Copy: TypeAlias = Buffer | String | Gather
 
 
 @dataclass(frozen=True)
@@ -54,12 +99,14 @@ class Plan:
     values: tuple[Source, ...] = ()  # taken on entry
     before: tuple[Copy, ...] = ()
     after: tuple[Copy, ...] = ()
+    values_after: tuple[Source, ...] = ()
+    only_if_socket: Argument | None = None  # Linux: other calls pass unrecorded
 
     @property
     def kept_arguments(self) -> list[Argument]:
         """Those that must be carried over to the return."""
-        sources = [source for copy in self.after for source in vars(copy).values()]
-        for source in sources:
-            if isinstance(source, Load):
-                sources.append(source.base)
-        return list(dict.fromkeys(source for source in sources if isinstance(source, Argument)))
+        parts: list[object] = [*self.after, *self.values_after]
+        for part in parts:
+            if is_dataclass(part) and not isinstance(part, Argument):
+                parts += vars(part).values()
+        return list(dict.fromkeys(part for part in parts if isinstance(part, Argument)))

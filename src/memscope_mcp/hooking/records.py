@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from memscope_mcp.hooking.plan import Copy
+from memscope_mcp.hooking.plan import Copy, Plan
 
 if TYPE_CHECKING:
     import numpy as np
@@ -18,6 +18,15 @@ COPY = struct.Struct("<iI")  # the length wanted and the length read, before the
 class Copied(NamedTuple):
     length: int  # before it was cut
     data: bytes
+
+
+class Captured(NamedTuple):
+    """What a plan has yielded. The last two are empty for a call without a return."""
+
+    values: list[int]
+    before: list[Copied]
+    values_after: list[int]
+    after: list[Copied]
 
 
 class Recorded(NamedTuple):
@@ -71,6 +80,21 @@ class Records:
 
 def room_for(length: int, limit: int) -> int:
     return -(-max(0, min(length, limit)) // 8) * 8
+
+
+def largest_record(plan: Plan) -> int:
+    return max(
+        header.size + 8 * len(values) + sum(COPY.size + room_for(copy.limit, copy.limit) for copy in copies)
+        for header, values, copies in ((ENTRY, plan.values, plan.before), (RETURN, plan.values_after, plan.after))
+    )
+
+
+def captured_by(plan: Plan, call: Recorded) -> Captured:
+    def parts(record: bytes, start: int, count: int, copies: Sequence[Copy]) -> tuple[list[int], list[Copied]]:
+        return list(struct.unpack_from(f"<{count}Q", record, start)), copies_in(record, start + 8 * count, copies)
+
+    after = parts(call.returned, RETURN.size, len(plan.values_after), plan.after) if call.returned else ([], [])
+    return Captured(*parts(call.entered, ENTRY.size, len(plan.values), plan.before), *after)
 
 
 def copies_in(record: bytes, offset: int, copies: Sequence[Copy]) -> list[Copied]:

@@ -32,6 +32,7 @@ class RingSpec:
     length_deref: dict[str, int] | None
     intercept_return: bool | None
     plan: Plan
+    is_own_plan: bool
 
 
 def parse_spec(options: Any, convention: Convention, max_data_size: int) -> RingSpec:
@@ -69,7 +70,9 @@ def parse_spec(options: Any, convention: Convention, max_data_size: int) -> Ring
     values = tuple(source(number, None) for number in (1, 2, 3, 4, *stack_args))
     plan = Plan(values, before=tuple(copies)) if kind == "pre" else Plan(values, after=tuple(copies))
     given = (name, kind, buffer_arg, length_arg, min(max_capture, max_data_size), stack_args, deref_args)
-    return RingSpec(*given, buffer_deref, length_deref, fields.optional_boolean("intercept_return"), plan)
+    return RingSpec(
+        *given, buffer_deref, length_deref, fields.optional_boolean("intercept_return"), plan, is_own_plan=False
+    )
 
 
 def _indirect(fields: Fields, key: str, *more_keys: str) -> dict[str, int] | None:

@@ -1,15 +1,17 @@
 """The ring buffer that `hookFunction` and plugins share."""
 
 import struct
+from bisect import bisect_left
+from dataclasses import replace
 from typing import Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.hooking.hooks import Hook, Hooks, Request
 from memscope_mcp.hooking.plan import Plan
-from memscope_mcp.hooking.records import RETURN, Copied, Recorded, copies_in
+from memscope_mcp.hooking.records import Copied, Recorded, captured_by, largest_record
 from memscope_mcp.hooking.ring_spec import RingSpec, parse_spec
-from memscope_mcp.hooking.store import Store
+from memscope_mcp.hooking.store import Budget, Store
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.settings import Limit
 from memscope_mcp.values.columns import Columns
@@ -18,6 +20,7 @@ from memscope_mcp.values.types import byte_string
 _ENTRY_HEADER_SIZE = 80  # as 0.4.0 counts an entry
 _RECORD_OVERHEAD = 256
 _LEAST_ROOM = 64 << 10  # for calls that are under way, which do not count as entries yet
+_BURST_ROOM = 23 << 20
 _FIXED = struct.Struct("<16xI4xQQ8x4Q")  # of an entry's record: thread, CPU ticks, caller, and four arguments
 _RESULT = struct.Struct("<24xi")
 _MARKER = bytes(_FIXED.size)
@@ -26,19 +29,26 @@ _MARKER = bytes(_FIXED.size)
 class SharedRing:
     """It holds `entry_count` finished calls. They wait in the server; the target's memory only carries them there."""
 
-    def __init__(self, hooks: Hooks, lease: Lease, entry_count: int, max_data_size: int, limit: Limit) -> None:
+    def __init__(
+        self, hooks: Hooks, lease: Lease, entry_count: int, max_data_size: int, limit: Limit, backlog: int = 0
+    ) -> None:
+        """With a `backlog`, it holds as many calls as fit that many bytes instead."""
         if type(entry_count) is not int or entry_count < 4 or entry_count & entry_count - 1:
             raise _bad(f"entry_count must be a power of two, 4 or more, not {entry_count!r}.")
         if type(max_data_size) is not int or max_data_size < 0:
             raise _bad(f"max_data_size must be a number of bytes, not {max_data_size!r}.")
         limit.check(entry_count * (max_data_size + _RECORD_OVERHEAD), "A ring buffer")
+        limit.check(backlog, "A backlog")
         self.entry_count = entry_count
         self.max_data_size = max_data_size
         self.entry_total_size = max_data_size + _ENTRY_HEADER_SIZE
         record_size = -(-max_data_size // 8) * 8 + _RECORD_OVERHEAD
         self._hooks = hooks
-        self._ring = hooks.new_ring(lease, max(entry_count * record_size, _LEAST_ROOM), record_size)
-        self._store = Store(entry_count)
+        self._ring = hooks.new_ring(
+            lease, max(entry_count * record_size, _LEAST_ROOM, min(backlog, _BURST_ROOM)), record_size
+        )
+        self._store = Store(Budget(2 * backlog) if backlog > 0 else entry_count)
+        self._record_size = record_size
         self._known: dict[int, tuple[Hook, RingSpec]] = {}  # by tag; a removed hook may still have entries
         self.address = self._ring.address
         self.total_size = self._ring.size
@@ -51,7 +61,19 @@ class SharedRing:
         return [self._known[hook.tag] for hook in self._hooks.installed.values() if hook.store is self._store]
 
     def install(self, lease: Lease, address: int, options: Any, *, allows_jump: bool = True) -> Hook:
-        spec = parse_spec(options, self._hooks.convention, self.max_data_size)
+        return self._install(
+            lease, address, parse_spec(options, self._hooks.convention, self.max_data_size), allows_jump
+        )
+
+    def install_plan(self, lease: Lease, address: int, name: str, plan: Plan) -> Hook:
+        """Its entries have `captured`."""
+        spec = parse_spec({"name": name, "type": "post", "intercept_return": True}, self._hooks.convention, 0)
+        plan = replace(plan, values=(*spec.plan.values, *plan.values))
+        if largest_record(plan) > self._record_size:
+            raise _bad(f"The plan captures more than the ring's max_data_size of {self.max_data_size}.")
+        return self._install(lease, address, replace(spec, plan=plan, is_own_plan=True), allows_jump=True)
+
+    def _install(self, lease: Lease, address: int, spec: RingSpec, allows_jump: bool) -> Hook:
         request = Request(address, spec.name, spec.plan, spec.intercept_return, spec.hook_type == "post", allows_jump)
         hook = self._hooks.install(lease, request, self._hooks.examine(lease, request), self._ring, self._store)
         self._known[hook.tag] = (hook, spec)
@@ -85,7 +107,7 @@ class SharedRing:
             "total_captured": self._store.captured,
             "total_dropped": self._hooks.dropped(self._store),
             "entries_pending": len(self._store),
-            "utilization_pct": round(100 * len(self._store) / self.entry_count, 1),
+            "utilization_pct": round(100 * self._store.utilization, 1),
         }
 
     def mark(self, label: bytes) -> bool:
@@ -117,13 +139,15 @@ class SharedRing:
             "no_result": list(no_results),
             "is_marker": [not tag for tag in tags],
             **{key: [0] * len(calls) for key in ("data_length", "captured_length")},
-            **{key: [None] * len(calls) for key in ("data", "data_hex", "extra_args")},
+            **{key: [None] * len(calls) for key in ("data", "data_hex", "extra_args", "captured", "follows_loss")},
         }
         plain = {tag for tag in hooks if (plan := self._known[tag][1].plan) == Plan(plan.values[:4])}
         for index, call in enumerate(calls):
             if call.tag not in plain:
                 for key, value in self._captured(call).items():
                     values[key][index] = value
+        while calls and self._store.losses and self._store.losses[0] <= sequences[-1]:
+            values["follows_loss"][bisect_left(sequences, self._store.losses.pop(0))] = True
         return Columns(len(calls), values)
 
     def _captured(self, call: Recorded) -> dict[str, Any]:
@@ -131,16 +155,16 @@ class SharedRing:
         if not call.tag:
             return _data_fields(Copied(len(label := call.entered[len(_MARKER) :]), label))
         spec = self._known[call.tag][1]
-        end = _FIXED.size + 8 * len(spec.stack_args)
+        captured = captured_by(spec.plan, call)
+        copies = captured.after or captured.before
         fields: dict[str, Any] = {}
-        if stacked := memoryview(call.entered)[_FIXED.size : end].cast("Q").tolist():
-            fields["extra_args"] = {f"arg{number}": value for number, value in enumerate(stacked, 4)}
-        copies = copies_in(call.entered, end, spec.plan.before)
-        if call.returned and spec.plan.after:
-            copies = copies_in(call.returned, RETURN.size, spec.plan.after)
-            for number in spec.deref_args:
-                if len((pointee := copies.pop(0)).data) == pointee.length:
-                    fields[f"arg{number - 1}"] = int.from_bytes(pointee.data, "little")
+        if spec.is_own_plan:
+            fields["captured"] = captured._replace(values=captured.values[4:])
+        elif spec.stack_args:
+            fields["extra_args"] = {f"arg{number}": value for number, value in enumerate(captured.values[4:], 4)}
+        for number in spec.deref_args if copies else ():
+            if len((pointee := copies.pop(0)).data) == pointee.length:
+                fields[f"arg{number - 1}"] = int.from_bytes(pointee.data, "little")
         return fields | _data_fields(copies[0]) if copies else fields
 
 

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     import numpy as np
 
 _UNLISTED_SIZE = 0x1000  # how far code without unwind data is followed
+_LOADER = ("dlopen", "dlmopen", "dlsym", "dlvsym", "dl_iterate_phdr")
 _NEED_THEIR_CALLER = (
-    *("dlopen", "dlmopen", "dlsym", "dlvsym", "dl_iterate_phdr", "backtrace", "mcount", "__fentry__"),
+    *(*_LOADER, "backtrace", "mcount", "__fentry__"),
     *("setjmp", "_setjmp", "__sigsetjmp", "_setjmpex", "__intrinsic_setjmp", "__intrinsic_setjmpex"),
     *("vfork", "getcontext", "swapcontext", "RtlCaptureContext", "RtlCaptureStackBackTrace", "RtlWalkFrameChain"),
     *("KiUserExceptionDispatcher", "KiUserApcDispatcher", "KiUserCallbackDispatcher", "LdrInitializeThunk"),
@@ -57,6 +58,10 @@ class Sites:
             raise unsafe(f"the jump at {self._libraries.modules.describe(source)} leads into the bytes to be replaced")
         if module and any(self._is_named(module, name, address) for name in _NEED_THEIR_CALLER):
             return Site(address, moved, "it works with its caller's address or frame")
+        if module and (name := self._tail_called_loader(module, address)):
+            return Site(
+                address, moved, f"it may end in a jump to {name}, which needs its true caller", is_certain=False
+            )
         if flow.reads_return_address(self._read, address):
             return Site(address, moved, "it reads its own return address", is_certain=False)
         names = (name.casefold().partition(".")[0].partition("-")[0] for name in self._libraries.modules.names())
@@ -110,6 +115,14 @@ class Sites:
     def _is_named(self, module: Module, name: str, address: int) -> bool:
         export = self._libraries.images.export_named(module, name)
         return export is not None and module.base + export.offset == address
+
+    def _tail_called_loader(self, module: Module, address: int) -> str | None:
+        for instruction in flow.reachable(self._read, address, range(module.base, module.end_exclusive)):
+            if instruction.is_jmp_near_indirect and instruction.is_ip_rel_memory_operand:
+                name = self._libraries.images.imported_into(module, instruction.ip_rel_memory_address)
+                if name in _LOADER:
+                    return name
+        return None
 
     def _is_go(self, module: Module) -> bool:
         start = self._read(module.base, 0x2000)

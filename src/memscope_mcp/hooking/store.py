@@ -33,6 +33,7 @@ class Store:
         self.size = 0
         self.next_sequence = 0
         self.captured = 0
+        self.losses: list[int] = []  # the sequences before which the server has dropped calls, until they are read
         self.dropped = 0  # by the server and by hooks that are gone; a hook in place has a count of its own
 
     def __len__(self) -> int:
@@ -49,9 +50,18 @@ class Store:
         within_budget = int((sizes + _OVERHEAD).cumsum().searchsorted((self._budget.left - self.size) // 2)) + 1
         return min(len(sizes), self._most_calls - self._count, within_budget)
 
+    def drop(self, count: int) -> None:
+        self.dropped += count
+        if count and self.losses[-1:] != [self.next_sequence]:
+            self.losses.append(self.next_sequence)
+
+    @property
+    def utilization(self) -> float:
+        return min(1.0, max(self._count / self._most_calls, 2 * self.size / self._budget.size))
+
     def add(self, call: Recorded) -> None:
         if self.is_full:
-            self.dropped += 1
+            self.drop(1)
             return
         self._add_run(iter([call]), 1, _OVERHEAD + len(call.entered) + len(call.returned or b""))
         self.captured += call.tag > 0

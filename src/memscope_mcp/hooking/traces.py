@@ -20,6 +20,7 @@ from memscope_mcp.values.types import Text
 
 MAX_ARGUMENTS = 32
 MAX_TEXT = 16384
+_VANISHED = "The hook is gone, and later calls were not seen: its module was unloaded, or its code overwritten."
 _RING_ROOM = 23 * MIB
 _LARGEST_RECORD = (MAX_ARGUMENTS + 1) * (2 * MAX_TEXT + 32)
 
@@ -119,13 +120,21 @@ class Traces:
     def read(self, trace_id: int, limit: int, most_bytes: int) -> dict[str, Any]:
         """It stops early once the rows' bytes pass `most_bytes`."""
         trace, collector = self._find(trace_id), self._hooks.collector
+        self._hooks.forget_vanished([trace.hook] if self._is_installed(trace) else [])
         collector.collect()
         rows = trace.rows(trace.store.take(limit, most_bytes), self._place)
+        trace.store.losses.clear()
         self._hooks.update_gates()
         dropped = self._hooks.dropped(trace.store) - trace.reported_drops
         trace.reported_drops += dropped
         waiting = {"pending": len(trace.store), "running": collector.running_count(trace.store)}
-        return {"rows": rows, "dropped": dropped, **waiting, "active": self._is_active(trace)}
+        return {
+            "rows": rows,
+            "dropped": dropped,
+            **waiting,
+            "active": self._is_active(trace),
+            "note": _VANISHED if trace.hook.has_vanished else None,
+        }
 
     def stop(self, trace_id: int) -> None:
         trace = self._find(trace_id)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, count, takewhile
 from typing import Annotated, Any, NamedTuple, Protocol, TypeAlias, Union, get_args, get_origin
 
 from memscope_mcp.address import parse_offset
@@ -143,6 +143,51 @@ def sequence_of(table: Any, most: int, what: str) -> list[Any]:
     return [table.get(index) for index in range(1, max(table, default=0) + 1)]
 
 
+class Row:
+    """A table's own fields by name. `table` is the table itself, to be handed back."""
+
+    def __init__(self, table: Any, scene: Scene) -> None:
+        if type_name(table) != "table":
+            raise wrong_type("a table", table)
+        self.table = table
+        self._scene = scene
+        self._fields = dict(scene.state.entries(table))
+
+    def get(self, key: str) -> Any:
+        value = self._fields.get(key.encode())
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def keys(self) -> set[str]:
+        return {_text(key, self._scene) for key in self._fields}
+
+    def rows(self, value: Any) -> "list[Row]":
+        """Reads a value of the same script as `Rows`."""
+        return _rows(value, self._scene)
+
+    def items_of(self, key: str) -> list[int] | None:
+        return None if (value := self._fields.get(key.encode())) is None else _integers(value, self._scene)
+
+
+def _leading_items(value: Any, scene: Scene) -> list[Any]:
+    if isinstance(items := without_proxy(value), list):
+        return items
+    if type_name(value) != "table":
+        raise wrong_type("a table", value)
+    entries = dict(scene.state.entries(value))
+    return list(takewhile(lambda item: item is not None, map(entries.get, count(1))))
+
+
+def _integers(value: Any, scene: Scene) -> list[int]:
+    if isinstance(value, bytes):
+        return list(value)
+    return [item if type(item) is int else to_integer(item) for item in _leading_items(value, scene)]
+
+
+def _rows(value: Any, scene: Scene) -> list[Row]:
+    scene.state.reserve(256 * len(items := _leading_items(value, scene)))  # each table that Python holds takes a slot
+    return [Row(item, scene) for item in items]
+
+
 def _surplus(_value: Any, _scene: Scene) -> None:
     raise MemscopeError(Code.INVALID_ARGUMENT, "there are too many arguments; options go in one table")
 
@@ -155,6 +200,9 @@ Text: TypeAlias = Annotated[str, _text]
 Data: TypeAlias = Annotated[Any, _data]  # tables as lists and dicts
 ByteList: TypeAlias = Annotated[bytes, _byte_list]
 Bytes: TypeAlias = Annotated[bytes, _bytes]  # the same, or hex text; never empty
+Integers: TypeAlias = Annotated[list[int], _integers]  # a sequence up to its first nil, or a string's bytes
+Rows: TypeAlias = Annotated[list[Row], _rows]  # a sequence of tables up to its first nil
+Fieldset: TypeAlias = Annotated[Row, Row]
 Options: TypeAlias = Annotated[Any, _options]  # like `Data`, with whole floats as integers
 Raw: TypeAlias = Annotated[Any, _raw]  # tables as dicts, whose strings stay bytes
 Value: TypeAlias = Annotated[Any, lambda value, _: value]  # as it is: strings are bytes

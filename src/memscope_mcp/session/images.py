@@ -33,6 +33,7 @@ class Images:
         self._target = target
         self._snapshot = snapshot
         self._exports: dict[int, _Exports] = {}
+        self._imports: dict[int, dict[int, str]] = {}
         self._functions: dict[int, FunctionTable] = {}
 
     def sections(self, module: Module) -> list[Section]:
@@ -49,6 +50,13 @@ class Images:
             with self._parsed(module) as image:
                 self._functions[module.base] = image.functions()
         return self._functions[module.base]
+
+    def imported_into(self, module: Module, slot: int) -> str | None:
+        """The name of the function that an ELF module keeps at the address `slot`."""
+        if module.base not in self._imports:
+            with self._parsed(module) as image:
+                self._imports[module.base] = image.imports() if isinstance(image, ElfImage) else {}
+        return self._imports[module.base].get(slot - module.base)
 
     def export_named(self, module: Module, name: str) -> Export | None:
         return self._exports_of(module).by_name.get(name)

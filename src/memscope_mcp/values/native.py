@@ -3,18 +3,19 @@
 from typing import Any, TypeAlias
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
-from memscope_mcp.values.types import Scalar, Text, find_type
+from memscope_mcp.values.types import TYPES, Scalar, Text
 
 NativeType: TypeAlias = Scalar | Text
 
 
 def native_type(name: Any) -> NativeType:
-    if not isinstance(name, str):
-        raise MemscopeError(Code.INVALID_ARGUMENT, f"A type is a name such as 'int32', not {quoted(name)}.")
-    if not isinstance(found := find_type(name), Scalar | Text):
-        detail = f"{quoted(name)} is not passed in one register. Use a number type, ptr, cstring or wstring."
-        raise MemscopeError(Code.UNKNOWN_TYPE, detail)
-    return found
+    if isinstance(name, str) and isinstance(found := TYPES.get(name.strip().lower()), Scalar | Text):
+        return found
+    raise MemscopeError(
+        Code.UNKNOWN_TYPE,
+        f"{quoted(name)} is no type for an argument or a result. Those are int8 to int64, uint8 to uint64, float, "
+        "double, bool, ptr, cstring (char*) and wstring (UTF-16); and for a result, void.",
+    )
 
 
 def result_type(name: Any) -> NativeType | None:

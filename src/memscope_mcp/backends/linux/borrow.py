@@ -6,6 +6,7 @@ killed halfway, the thread finds its own way back.
 
 import errno
 import os
+import socket
 import struct
 import time
 from collections.abc import Callable, Sequence
@@ -24,7 +25,9 @@ from memscope_mcp.x64.assembler import assemble
 _SAVED = ("rax", "rbx", "rcx", "rdx", "rsi", "rdi", "rbp", *(f"r{number}" for number in range(8, 16)))
 _RED_ZONE = 128
 _ARGUMENT_REGISTERS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
+_FLAGS_OF_RECEIVES = {45: 4, 47: 3}  # recvfrom and recvmsg: which argument has them
 
+WRITES = (1, 20, 40, 44, 46, 275, 307)  # write, writev, sendfile, sendto, sendmsg, splice, sendmmsg
 WAY_BACK = "\n".join([*(f"pop {name}" for name in _SAVED), "popfq", f"ret {_RED_ZONE}"])
 
 
@@ -75,7 +78,7 @@ class Borrower:
             raise target_exited(self._target.identity.process)
         tasks = procfs.tasks(self._target.identity.process.pid)[:64]
         states = {tid: stat.state for tid in tasks if (stat := procfs.stat(tid)) and stat.state not in "ZXD"}
-        return sorted(states, key=lambda tid: states[tid] != "S")
+        return sorted((tid for tid in states if not _is_transferring(tid)), key=lambda tid: states[tid] != "S")
 
     def _attempt(self, tid: int, errand: Errand, give_up: float) -> Registers | None:
         _refuse_if_sandboxed(tid)
@@ -127,6 +130,15 @@ def _follow(tracee: Tracee, errand: Errand) -> Registers | None:
             return None
         stops_at_end += at_system_call and registers["rip"] == errand.end
     return registers
+
+
+def _is_transferring(tid: int) -> bool:
+    """A stop would end such a call early. And the allocator may hold its lock over a write, as in malloc_stats."""
+    fields = (procfs.read_file(tid, "syscall") or b"").split()
+    if len(fields) < 7:
+        return False
+    number, flags = int(fields[0]), _FLAGS_OF_RECEIVES.get(int(fields[0]))
+    return number in WRITES or (flags is not None and bool(int(fields[flags], 16) & socket.MSG_WAITALL))
 
 
 def _unused_code_space(target: Target, size: int) -> list[int]:

@@ -1,5 +1,6 @@
 """Stops every thread of a process. If the server dies meanwhile, the kernel lets them go."""
 
+import re
 import struct
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from memscope_mcp.backends.linux.tracee import PATIENCE_SECONDS, Registers, Trac
 from memscope_mcp.target import Target, read_prefix, target_exited
 
 _HANDLER_STACK = 32 << 10
-_USER_CODE_SEGMENT = b"\x33\0"
+_USER_CODE_SEGMENT = b"\x33\0\0\0\0\0"  # with gs and fs
 
 
 class FrozenThread:
@@ -31,13 +32,18 @@ class FrozenThread:
             self._registers["rip"] += new - self.next_instruction
             self._tracer.submit(self._tracee.set_registers, self._registers).result()
             self.next_instruction = new
-        # A thread in a signal handler goes on where the context on its stack says: at rip, which rflags and cs follow.
-        stack = read_prefix(self._target, self.stack_pointer, _HANDLER_STACK) if new_addresses else b""
-        for old, new in new_addresses.items():
-            at = -1
-            while (at := stack.find(struct.pack("<Q", old), at + 1)) >= 0:
-                if stack[at + 16 : at + 18] == _USER_CODE_SEGMENT and self._target.control:
-                    self._target.control.write(self.stack_pointer + at, struct.pack("<Q", new))
+        for place, address in self._saved_contexts().items() if new_addresses else ():
+            if (new := new_addresses.get(address)) and self._target.control:
+                self._target.control.write(place, struct.pack("<Q", new))
+
+    def goes_on_within(self, addresses: range) -> bool:
+        return any(address in addresses for address in (self.next_instruction, *self._saved_contexts().values()))
+
+    def _saved_contexts(self) -> dict[int, int]:
+        """Where a thread in a signal handler will go on, by the place on its stack that says so: rip, rflags, cs."""
+        stack = read_prefix(self._target, self.stack_pointer, _HANDLER_STACK)
+        places = (match.start() - 16 for match in re.finditer(_USER_CODE_SEGMENT, stack) if match.start() >= 16)
+        return {self.stack_pointer + at: int.from_bytes(stack[at : at + 8], "little") for at in places}
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from memscope_mcp.backends.linux import procfs
-from memscope_mcp.backends.linux.borrow import WAY_BACK, Borrower, Errand, UnfinishedError
+from memscope_mcp.backends.linux.borrow import WAY_BACK, WRITES, Borrower, Errand, UnfinishedError
 from memscope_mcp.backends.linux.tracee import Registers, is_blocked
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.target import Control, Libraries, Target, read_prefix
@@ -98,7 +98,7 @@ class LaunchedThread:
 
 class Launcher:
     """`pthread_create` takes the allocator's and the loader's locks, so a thread is borrowed for it only while it
-    sleeps in a system call or runs the program's own code."""
+    waits for something or runs the program's own code."""
 
     def __init__(self, target: Target, control: Control, borrower: Borrower) -> None:
         self._target = target
@@ -117,7 +117,8 @@ class Launcher:
         self._control.write(block, code.ljust(_LAYOUT["entry"], b"\0") + struct.pack("<Q", entry))
 
         def suits(registers: Registers) -> bool:
-            return bool(registers["fs_base"]) and (is_blocked(registers) or libraries.is_program_code(registers["rip"]))
+            is_idle = is_blocked(registers) and registers["orig_rax"] not in WRITES
+            return bool(registers["fs_base"]) and (is_idle or libraries.is_program_code(registers["rip"]))
 
         block_signals = {"rax": 14, "rdi": 0, "rsi": labels["blocked"], "rdx": labels["old_mask"], "r10": 8}
         try:

@@ -19,7 +19,7 @@ def describe(task: int, descriptor: int) -> Socket:
         with suppress(OSError):
             protocol = os.getxattr(f"/proc/{task}/fd/{descriptor}", "system.sockprotoname").rstrip(b"\0").decode()
     if not opened or protocol not in _TABLES:
-        kind = "is not open" if not opened else f"is a {protocol} socket" if protocol else "is no socket"
+        kind = "is not open" if not opened else f"is a {protocol} socket" if protocol else "is a file"
         raise MemscopeError(Code.INVALID_ARGUMENT, f"The descriptor {descriptor} {kind}, not an IPv4 or IPv6 socket.")
     family = "IPv6" if protocol.endswith("v6") else "IPv4"
     for line in (procfs.read_file(task, f"net/{_TABLES[protocol]}") or b"").decode().splitlines()[1:]:

@@ -1,7 +1,8 @@
 """Changes a live Windows process."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_uint32
 
 from memscope_mcp.address import hex_address
@@ -14,6 +15,7 @@ from memscope_mcp.target import EXECUTABLE, WRITABLE, Libraries, Protection, Tar
 
 _MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
 _USER_SHADOW_STACK_POLICY = 15
+_GUARDIAN_IDLE_SECONDS = 0.3
 _THREAD_ID_IN_TEB = 0x48
 
 
@@ -37,6 +39,8 @@ class WindowsControl:
         self._on_remap = target.expect_changes
         self._threads = WindowsThreads(handle.win32)
         self._guardian: Guardian | None = None
+        self._guarding = threading.Lock()
+        self._dismissal: threading.Timer | None = None
 
     def write(self, address: int, data: bytes) -> int:
         if not self._handle.write(address, data):
@@ -78,7 +82,8 @@ class WindowsControl:
 
     @contextmanager
     def stop_threads(self, libraries: Libraries) -> Iterator[Sequence[FrozenThread]]:
-        with ExitStack() as stack:
+        with self._guarding, ExitStack() as stack:
+            stack.callback(self._dismiss_guardian_soon)
             try:
                 self._guardian = self._guardian or Guardian(self._handle, self, libraries)
                 threads = stack.enter_context(frozen(self._threads, self._target, self._guardian))
@@ -101,6 +106,16 @@ class WindowsControl:
         return _THREAD_ID_IN_TEB
 
     def close(self) -> None:
-        guardian, self._guardian = self._guardian, None
-        if guardian:
-            guardian.close()
+        with self._guarding:
+            guardian, self._guardian = self._guardian, None
+            if guardian:
+                with suppress(MemscopeError):
+                    guardian.close()
+
+    def _dismiss_guardian_soon(self) -> None:
+        """It would keep a process alive whose own threads have all ended. Stops in a row share one."""
+        if self._dismissal:
+            self._dismissal.cancel()
+        self._dismissal = threading.Timer(_GUARDIAN_IDLE_SECONDS, self.close)
+        self._dismissal.daemon = True
+        self._dismissal.start()

@@ -15,6 +15,9 @@ class FrozenThread:
         self._handle = handle
         self.next_instruction, self.stack_pointer = threads.position(handle)
 
+    def goes_on_within(self, addresses: range) -> bool:
+        return self.next_instruction in addresses
+
     def move(self, new_addresses: dict[int, int]) -> None:
         if new := new_addresses.get(self.next_instruction):
             try:

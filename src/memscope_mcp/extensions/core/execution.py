@@ -47,6 +47,10 @@ class Calls(Functions):
         values, names = (sequence_of(fields.get(key), MAX_ARGUMENTS, f"options.{key}") for key in ("args", "types"))
         if fields.get("types") is None:
             names = [_INFERRED.get(type(value), "int64") for value in values]
+            if any(type(value) is float and value.is_integer() for value in values):
+                self.engine.run.note(
+                    "callFunction passed a whole float, such as 8/2, as a double. Give types to be sure."
+                )
         elif len(names) < len(values) or any(_text(name) not in ("ptr", "pointer") for name in names[len(values) :]):
             raise fields.refusal("types", f"has {len(names)} types for {len(values)} arguments")
         kind = result_type(_text(fields.get("ret")))

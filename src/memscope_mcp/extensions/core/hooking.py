@@ -3,7 +3,6 @@
 from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.extensions.core.numbers import within
 from memscope_mcp.extensions.core.parts import CoreExtension, Functions
 from memscope_mcp.extensions.hook_manager import installed_summary, listed
 from memscope_mcp.hooking.hooks import Hook
@@ -20,6 +19,12 @@ _MOST_ROWS = 100_000
 _TRACE = 'local id = traceFunction("game.exe!add_numbers", {args = {"int32", "int32"}, ret = "int32"})\n'
 _CALL = 'executeCode("game.exe!add_numbers", 40, 2)\n'
 _HOOK = 'createRingBuffer()\nlocal hook = hookFunction("game.exe!add_numbers", {name = "add"})\n'
+
+
+def _row_count(limit: int) -> int:
+    if limit < 0:
+        raise MemscopeError(Code.INVALID_ARGUMENT, f"The limit must not be negative, but it is {limit}.")
+    return min(limit, _MOST_ROWS)
 
 
 class HookFunctions(Functions):
@@ -61,7 +66,7 @@ class Tracing(HookFunctions):
         caller, at, args, result}; no_result or incomplete says why a value is missing or cut. dropped counts the calls
         lost since the last read, and pending the rows left."""
         with self.server.hooking.traces() as traces:
-            return traces.read(id, min(within(limit, 0, 1 << 63), _MOST_ROWS), self.most_bytes)
+            return traces.read(id, _row_count(limit), self.most_bytes)
 
     @lua_function(
         "stopEvents", fails=Fails.ERROR_TABLE, example=f"{_TRACE}stopEvents(id) --> true", yields_to_plugins=True
@@ -115,7 +120,9 @@ class RingHooks(HookFunctions):
         with self.server.hooking.use() as (hooked, lease):
             lease.attachment.check_changeable()
             if not (hook := hooked.find(address_or_id)):
-                raise MemscopeError(Code.INVALID_ARGUMENT, f"No hook has the address or the id {address_or_id:#x}.")
+                raise MemscopeError(
+                    Code.INVALID_ARGUMENT, f"No hook has the address or the id {address_or_id} ({address_or_id:#x})."
+                )
             hooked.hooks.remove([hook])
         return True
 
@@ -127,6 +134,7 @@ class RingHooks(HookFunctions):
             return []
         with self.server.hooking.use() as (hooked, _):
             hooked.hooks.survey()
+            hooked.hooks.forget_vanished(hooked.hooks.installed.values())
             specs = dict(hooked.shared.hooks() if hooked.shared else ())
             return [
                 listed(hook, specs.get(hook), "trace")
@@ -145,7 +153,8 @@ class RingHooks(HookFunctions):
         fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, ("min_result",))
         min_result = fields.integer("min_result", 0, -(1 << 63), 1 << 63) if "min_result" in fields else None
         with self.server.hooking.use() as (hooked, _):
-            entries = hooked.ring.read(min(limit, _MOST_ROWS), min_result, self.most_bytes)
+            entries = hooked.ring.read(_row_count(limit), min_result, self.most_bytes)
+        del entries.values["captured"]
         entries.values["data"] = [data and ByteTable(data) for data in entries.values["data"]]
         return entries
 

@@ -3,6 +3,7 @@
 from memscope_mcp.hooking import ring
 
 HASH_FACTOR = 0x9E3779B97F4A7C15
+_MOST_BUFFERS = 1024
 
 CLAIM = f"""
 claim:                          ; rbx: a ring's control, r10: size, dl: blocks that may be in use
@@ -133,5 +134,87 @@ measure_done:
     pop r14
     pop r13
     pop r12
+    ret
+"""
+
+
+def vectors(length_offset: int, pointer_offset: int) -> str:
+    """For lists of buffers whose elements have 16 bytes."""
+    return f"""
+vector_length:                  ; rsi: the list, ecx: its count, edx: the most that is wanted -> eax: bytes
+    push r12
+    push r13
+    push r14
+    push r15
+    mov r12, rsi
+    mov r13d, {_MOST_BUFFERS}
+    cmp ecx, r13d
+    cmovb r13d, ecx
+    movsxd r14, edx
+    xor r15d, r15d
+vector_length_next:
+    cmp r15, r14
+    jge vector_length_done
+    dec r13d
+    js vector_length_done
+    lea rsi, [r12+{length_offset}]
+    mov ecx, 4
+    call load
+    add r15, rax
+    add r12, 16
+    jmp vector_length_next
+vector_length_done:
+    mov rax, r15
+    cmp rax, r14
+    cmovg rax, r14
+    pop r15
+    pop r14
+    pop r13
+    pop r12
+    ret
+
+gather:                         ; as `copy`, from the list at rsi
+    push rbx
+    push r12
+    push r13
+    push r14
+    push r15
+    mov ebx, {_MOST_BUFFERS}
+    mov r12, rsi
+    mov r13, rdi
+    mov r14, rcx
+    xor r15d, r15d
+gather_next:
+    cmp r15, r14
+    jae gather_done
+    dec ebx
+    js gather_done
+    lea rsi, [r12+{length_offset}]
+    mov ecx, 4
+    call load
+    mov rcx, r14
+    sub rcx, r15
+    cmp rax, rcx
+    cmovb rcx, rax
+    push rcx
+    lea rsi, [r12+{pointer_offset}]
+    mov ecx, 8
+    call load
+    mov rsi, rax
+    lea rdi, [r13+r15]
+    mov rcx, [rsp]
+    call copy
+    pop rcx
+    add r15, rax
+    add r12, 16
+    cmp rax, rcx
+    je gather_next
+gather_done:
+    mov rax, r15
+    pop r15
+    pop r14
+    pop r13
+    pop r12
+    pop rbx
     ret
 """

@@ -6,7 +6,7 @@ coroutine does, and the stubs' unwind data lets exceptions through.
 """
 
 from memscope_mcp.hooking.stubs import frame
-from memscope_mcp.hooking.stubs.common import HASH_FACTOR
+from memscope_mcp.hooking.stubs.common import HASH_FACTOR, vectors
 
 STUB_SIZE = 16
 BANK_BITS = 13
@@ -41,6 +41,7 @@ def routines(stubs: int, thread_id_offset: int | None) -> str:
     store = "\n".join(f"mov rax, [rbp{at}]\nmov [rdi+{8 + 8 * index}], rax" for index, at in enumerate(_CARRIED))
     fetch = "\n".join(f"mov rax, [rdi+{8 + 8 * index}]\nmov [rbp{at}], rax" for index, at in enumerate(_CARRIED))
     return f"""
+{vectors(length_offset=8, pointer_offset=0)}
 copy_page:                      ; the kernel reads for us, and so nothing can fault
     push rcx
     push rsi

@@ -3,13 +3,41 @@
 from collections.abc import Sequence
 
 from memscope_mcp.hooking import ring
-from memscope_mcp.hooking.plan import Argument, Buffer, Copy, Load, Plan, Result, Source
+from memscope_mcp.hooking.plan import (
+    Argument,
+    Buffer,
+    Choose,
+    Clock,
+    Copy,
+    Drops,
+    Gather,
+    Load,
+    Plan,
+    Recall,
+    Remember,
+    Result,
+    Source,
+    String,
+)
 from memscope_mcp.hooking.records import COPY, ENTRY, RETURN
 from memscope_mcp.hooking.stubs import frame
 
 # A hook's data, at the symbol `state`
 RING, DROPPED, TAG, FULL = 0, 8, 16, 20
-ROUTINES = ("claim", "copy", "load", "measure", "find_caller", "intercept", "proceed")
+_ROUTINES = (
+    "claim",
+    "copy",
+    "load",
+    "measure",
+    "vector_length",
+    "gather",
+    "remember",
+    "recall",
+    "find_caller",
+    "intercept",
+    "proceed",
+)
+_SYS_GETSOCKOPT, _SOL_SOCKET, _SO_TYPE = 55, 1, 3
 
 # Below the frame, and below the return address of the call to `on_return`
 _OWN_STAMP, _CURSOR = (f"[rbp-{frame.SIZE + offset}]" for offset in (16, 24))
@@ -21,9 +49,7 @@ def source(plan: Plan, routines: dict[str, int], thread_id: str, *, intercepts: 
     kept = dict(zip(plan.kept_arguments, frame.KEPT, strict=False))
     if len(kept) < len(plan.kept_arguments):
         raise ValueError(f"at most {len(frame.KEPT)} arguments can be used after a call")
-    values = (
-        f"{_evaluate(value, {})}\nmov [rbx+{ENTRY.size + 8 * index}], rax" for index, value in enumerate(plan.values)
-    )
+    entry_size, return_size = ENTRY.size + 8 * len(plan.values), RETURN.size + 8 * len(plan.values_after)
     keeping = (f"{_evaluate(argument, {})}\nmov [rbp{offset}], rax" for argument, offset in kept.items())
     newline = "\n"
     interception = f"""
@@ -40,9 +66,10 @@ def source(plan: Plan, routines: dict[str, int], thread_id: str, *, intercepts: 
     enter:
         {frame.OPEN}
         sub rsp, {_SCRATCH + 16 * len(plan.before)}
+        {_socket_test(plan.only_if_socket) if plan.only_if_socket else ""}
         cmp byte [state+{FULL}], 0
         jne drop
-        {_claim(plan.before, {}, ENTRY.size + 8 * len(plan.values), ring.BLOCKS_FOR_ENTRIES, "drop")}
+        {_claim(plan.before, {}, entry_size, ring.BLOCKS_FOR_ENTRIES, "drop")}
         mov eax, [state+{TAG}]
         mov [rbx+12], eax
         {thread_id}
@@ -53,8 +80,8 @@ def source(plan: Plan, routines: dict[str, int], thread_id: str, *, intercepts: 
         call [find_caller]
         mov [rbx+32], rax
         mov [rbx+40], rdx
-        {newline.join(values)}
-        {_fill(plan.before, ENTRY.size + 8 * len(plan.values))}
+        {_store(plan.values, {}, ENTRY.size)}
+        {_fill(plan.before, entry_size)}
         {interception if intercepts else "xor eax, eax"}
         mov [rbx+20], eax
         mov rcx, {_OWN_STAMP}
@@ -65,14 +92,15 @@ def source(plan: Plan, routines: dict[str, int], thread_id: str, *, intercepts: 
 
     on_return:
         sub rsp, {_SCRATCH + 16 * len(plan.after) + 8}
-        {_claim(plan.after, kept, RETURN.size, ring.BLOCKS, "returned")}
+        {_claim(plan.after, kept, return_size, ring.BLOCKS, "returned")}
         mov dword [rbx+12], 0
         mov rax, [rbp{frame.STAMP}]
         mov [rbx+16], rax
         mov rax, [rbp{frame.SAVED["rax"]}]
         mov [rbx+24], rax
         movq [rbx+32], xmm0
-        {_fill(plan.after, RETURN.size)}
+        {_store(plan.values_after, kept, RETURN.size)}
+        {_fill(plan.after, return_size)}
         mov rcx, {_OWN_STAMP}
         mov [rbx], rcx
     returned:
@@ -80,7 +108,7 @@ def source(plan: Plan, routines: dict[str, int], thread_id: str, *, intercepts: 
         ret
 
         align 8
-        {newline.join(f"{name}:{newline}dq {routines[name]}" for name in ROUTINES)}
+        {newline.join(f"{name}:{newline}dq {routines[name]}" for name in _ROUTINES if name in routines)}
     drop:
         lock inc qword [state+{DROPPED}]
     go_on:
@@ -88,6 +116,32 @@ def source(plan: Plan, routines: dict[str, int], thread_id: str, *, intercepts: 
         leave
     original:
     """
+
+
+def _socket_test(descriptor: Argument) -> str:
+    return f"""
+        {_evaluate(descriptor, {})}
+        mov edi, eax
+        mov esi, {_SOL_SOCKET}
+        mov edx, {_SO_TYPE}
+        lea r10, {_OWN_STAMP}
+        lea r8, {_CURSOR}
+        mov dword [r8], 4
+        mov eax, {_SYS_GETSOCKOPT}
+        syscall
+        test eax, eax
+        jnz go_on
+    """
+
+
+def _store(values: Sequence[Source], kept: dict[Argument, int], offset: int) -> str:
+    return "\n".join(f"{_evaluate(value, kept)}\nmov [rbx+{offset + 8 * at}], rax" for at, value in enumerate(values))
+
+
+def _evaluate_all(kept: dict[Argument, int], **values: Source) -> str:
+    """Each into the register that names it."""
+    pushes = (f"{_evaluate(value, kept)}\npush rax" for value in values.values())
+    return "\n".join([*pushes, *(f"pop {register}" for register in reversed(values))])
 
 
 def _evaluate(value: Source, kept: dict[Argument, int]) -> str:
@@ -103,6 +157,16 @@ def _evaluate(value: Source, kept: dict[Argument, int]) -> str:
             return f"mov rax, [rbp{frame.SAVED['rax']}]"
         case Load(base, offset, size):
             return f"{_evaluate(base, kept)}\nlea rsi, [rax{offset:+}]\nmov ecx, {size}\ncall [load]"
+        case Clock():
+            return "rdtsc\nshl rdx, 32\nor rax, rdx"
+        case Drops():
+            return f"mov rax, [state+{DROPPED}]"
+        case Choose(condition, if_set, if_zero):
+            return f"{_evaluate_all(kept, rcx=condition, rax=if_set, rdx=if_zero)}\ntest ecx, ecx\ncmove rax, rdx"
+        case Remember(key, vector, count):
+            return f"{_evaluate_all(kept, r8=key, rsi=vector, r9=count)}\ncall [remember]"
+        case Recall(key):
+            return f"{_evaluate_all(kept, r8=key)}\ncall [recall]"
     return f"mov rax, {value}"
 
 
@@ -120,8 +184,14 @@ def _claim(copies: Sequence[Copy], kept: dict[Argument, int], fixed_size: int, b
         lines += [_evaluate(copy.pointer, kept), f"mov {pointer}, rax"]
         if isinstance(copy, Buffer):
             lines.append(_evaluate(copy.length, kept))
-        else:
+        elif isinstance(copy, String):
             lines += ["mov rsi, rax", f"mov ecx, {copy.limit}", f"mov edx, {copy.unit}", "call [measure]"]
+        else:
+            lines += [
+                _evaluate_all(kept, rcx=copy.count, rdx=copy.length),
+                f"mov rsi, {pointer}",
+                "call [vector_length]",
+            ]
         lines += [f"mov {length}, eax", "xor ecx, ecx", "test eax, eax", "cmovs eax, ecx"]
         lines += [f"mov ecx, {copy.limit}", "cmp eax, ecx", "cmova eax, ecx", f"mov {cut}, eax"]
         sums += [f"add r10d, {cut}", "add r10d, 7", "and r10d, -8"]
@@ -140,7 +210,7 @@ def _claim(copies: Sequence[Copy], kept: dict[Argument, int], fixed_size: int, b
 
 def _fill(copies: Sequence[Copy], offset: int) -> str:
     lines = [f"lea rdi, [rbx+{offset}]"] if copies else []
-    for index in range(len(copies)):
+    for index, copy in enumerate(copies):
         pointer, length, cut = _slots(index)
         lines.append(f"""
             mov {_CURSOR}, rdi
@@ -149,7 +219,7 @@ def _fill(copies: Sequence[Copy], offset: int) -> str:
             add rdi, {COPY.size}
             mov rsi, {pointer}
             mov ecx, {cut}
-            call [copy]
+            call [{"gather" if isinstance(copy, Gather) else "copy"}]
             mov rdi, {_CURSOR}
             mov [rdi+4], eax
             mov eax, {cut}

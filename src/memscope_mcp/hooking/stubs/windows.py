@@ -9,16 +9,18 @@ hooked call or the stack's base.
 import struct
 
 from memscope_mcp.hooking.stubs import frame
-from memscope_mcp.hooking.stubs.common import HASH_FACTOR
+from memscope_mcp.hooking.stubs.common import HASH_FACTOR, vectors
 
 SITE_BITS = 12
 SITES = 0  # in the data: `return address << 16 | bytes to copy`, by the address's hash
 _INNERMOST = 8 << SITE_BITS  # the innermost frame of each thread, by its id; a hint that the frame's cookie confirms
 _THREADS = 1024
-DATA_SIZE = _INNERMOST + 8 * _THREADS
+_VECTORS = _INNERMOST + 8 * _THREADS  # rows of a key and, from +16, the WSABUFs that were remembered under it
+_VECTOR_BITS, _VECTOR_SIZE, _VECTOR_PROBES = 12, 512, 16
+DATA_SIZE = _VECTORS + ((1 << _VECTOR_BITS) + _VECTOR_PROBES) * _VECTOR_SIZE
 
 MOST_COPIED = 16 << 10
-LEAST_COPIED = 128
+LEAST_COPIED = 64
 _STACK_MARGIN = 48 << 10
 _STACK_BASE, _THREAD_ID, _STACK_END = 0x08, 0x48, 0x1478  # in the TEB
 _RCX, _RSI, _RIP = 0x80, 0xA8, 0xF8  # in a CONTEXT
@@ -48,6 +50,66 @@ def unwind_data(labels: dict[str, int], base: int, at: int) -> bytes:
 
 def routines(virtual_query: int, virtual_protect: int) -> str:
     return f"""
+{vectors(length_offset=0, pointer_offset=8)}
+find_vector:                    ; r8: a key -> rdi: its row, or 0; r10: the first row that it may have
+    mov r10, r8
+    imul r10, [hash_factor]
+    shr r10, {64 - _VECTOR_BITS}
+    shl r10, 9
+    lea rdi, [data+{_VECTORS}]
+    add r10, rdi
+    mov rdi, r10
+    mov ecx, {_VECTOR_PROBES}
+find_vector_next:
+    cmp [rdi], r8
+    je find_vector_done
+    add rdi, {_VECTOR_SIZE}
+    dec ecx
+    jnz find_vector_next
+    xor edi, edi
+find_vector_done:
+    ret
+
+remember:                       ; r8: a key, rsi: WSABUFs, r9d: how many
+    test r8, r8
+    jz recalled_nothing
+    call find_vector
+    test rdi, rdi
+    jnz remember_here
+    mov rdi, r10
+    mov ecx, {_VECTOR_PROBES}
+remember_next:
+    xor eax, eax
+    lock cmpxchg [rdi], r8
+    je remember_here
+    add rdi, {_VECTOR_SIZE}
+    dec ecx
+    jnz remember_next
+    rdtsc                       ; all taken, perhaps by operations whose ends no hook saw: take one at random
+    and eax, {(_VECTOR_PROBES - 1) * _VECTOR_SIZE}
+    lea rdi, [r10+rax]
+    mov [rdi], r8
+remember_here:
+    add rdi, 16
+    mov ecx, {_VECTOR_SIZE // 16 - 1}
+    cmp r9d, ecx
+    cmovb ecx, r9d
+    shl ecx, 4
+    call copy
+recalled_nothing:
+    xor eax, eax
+    ret
+
+recall:                         ; r8: a key -> rax: its WSABUFs, or 0
+    test r8, r8
+    jz recalled_nothing
+    call find_vector
+    test rdi, rdi
+    jz recalled_nothing
+    mov qword [rdi], 0
+    lea rax, [rdi+16]
+    ret
+
 copy_page:
     mov rax, rdi
 may_fault:
@@ -158,7 +220,7 @@ bounded:
     jz not_intercepted
     lea r10, [r10+rcx+{frame.SIZE + 16}]
     sub r8, r9
-    shr r8, 2                   ; hooks take a quarter of a stack at most
+    shr r8, 3                   ; hooks take an eighth of a stack at most
     cmp r10, r8
     ja not_intercepted
     mov [rbp{frame.STACK_SPENT}], r10

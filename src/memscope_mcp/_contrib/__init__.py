@@ -1,0 +1,1 @@
+"""The bundled plugins. They use only what any plugin may."""

@@ -1,0 +1,186 @@
+"""Recording, loading, listing and exporting packets."""
+
+import math
+import os
+import time
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from memscope_mcp import paths
+from memscope_mcp._contrib.netcap import jsonl
+from memscope_mcp._contrib.netcap.packets import MOST_BYTES, Packet, for_lua, refusal
+from memscope_mcp._contrib.netcap.recorder import SUFFIX, Recorder, staged
+from memscope_mcp._contrib.netcap.storage import Folder, reporting
+from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.extensions import ExtensionContext
+from memscope_mcp.plugins.declare import Fails, Fields, Options, Rows, Text, lua_function
+
+_MOST_LOADED = 100_000
+
+
+class Recordings:
+    def __init__(self, ctx: ExtensionContext) -> None:
+        self._ctx = ctx
+        self._recorder: Recorder | None = None
+
+    @lua_function("startRecording", fails=Fails.RAISES, example='startRecording("login", {compress = true}).path')
+    def start(self, name: Text | None = None, options: Options = None) -> dict[str, Any]:
+        """From now on, what readPackets returns is also appended to a file in the process's folder. options: compress,
+        and max_size_mb, at which it moves on to the next part. Gives {filename, path}."""
+        if self._recorder:
+            raise MemscopeError(
+                Code.INVALID_STATE, f"{self._recorder.name} is being recorded. Call stopRecording first."
+            )
+        fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, ("compress", "max_size_mb"))
+        compress, megabytes = fields.boolean("compress"), fields.get("max_size_mb")
+        if megabytes is not None and not (type(megabytes) in (int, float) and 1 <= megabytes * (1 << 20) < math.inf):
+            raise fields.refusal(
+                "max_size_mb", f"must be a finite number worth at least one byte, not {quoted(megabytes)}"
+            )
+        name = (time.strftime("%Y%m%d_%H%M%S") if name is None else name).removesuffix(SUFFIX)
+        if not name:
+            raise refusal("The name is empty.")
+        with reporting("start the recording", Code.WRITE_ERROR):
+            part_size = (megabytes or math.inf) * (1 << 20)
+            self._recorder = Recorder(self._folders()[0], name + SUFFIX, compress=compress, part_size=part_size)
+        return {"filename": self._recorder.name, "path": self._recorder.path}
+
+    @lua_function("stopRecording", fails=Fails.RAISES, example="stopRecording().total_entries")
+    def stop(self) -> dict[str, Any]:
+        """Gives {path, total_entries, duration_seconds, parts, compressed}."""
+        if not (summary := self.finish()):
+            raise MemscopeError(Code.INVALID_STATE, "Nothing is being recorded.")
+        return summary
+
+    @lua_function("loadRecording", fails=Fails.RAISES, example='loadRecording("login", {offset = 100, limit = 50})')
+    def load(self, name: Text, options: Options = None) -> dict[Any, Any]:
+        """The packets in one file of the present or the last process; up to 100,000 at once, or about 8 MiB."""
+        fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, ("offset", "limit"))
+        offset, limit = fields.integer("offset", 0, 0, 1 << 62), fields.integer("limit", 1 << 62, 0, 1 << 62)
+        plain = name if name.endswith((SUFFIX, f"{SUFFIX}.gz")) else name + SUFFIX
+        spellings = [plain] if plain.endswith(".gz") else [plain, f"{plain}.gz"]
+        with reporting("load the recording", Code.READ_FAILED):
+            home, *_ = folders = self._folders()
+            found = next(((folder, file) for folder in folders for file in spellings if folder.has(file)), None)
+            if not found:
+                raise MemscopeError(Code.READ_FAILED, f"There is no recording {quoted(name)} in {home.path}.")
+            packets = self._read(*found, offset, limit)
+        if found[0] is not home:
+            self._note_legacy("loadRecording", found[0].path / found[1])
+        return {**dict(enumerate(map(for_lua, packets), 1)), "legacy_source": found[0] is not home or None}
+
+    @lua_function("listRecordings", fails=Fails.RAISES, example='listRecordings("*")')
+    def listing(self, process: Text | None = None) -> list[dict[str, Any]]:
+        """Rows {filename, process, path, size_kb, entries, compressed, date} of the present process, a named one, or
+        with "*" of all."""
+        rows: dict[tuple[str, str], dict[str, Any]] = {}
+        for root in (roots := _roots()):
+            for folder in Folder.all_under(root) if process == "*" else [Folder(root, process or self._process())]:
+                with (
+                    reporting("list the recordings", Code.READ_FAILED),
+                    suppress(*([OSError] if process == "*" else [])),
+                ):
+                    for file in sorted(folder.names()):  # so a plain file comes before its gzip
+                        key = (folder.process, file.removesuffix(".gz").removesuffix(SUFFIX))
+                        if (
+                            file.endswith((SUFFIX, f"{SUFFIX}.gz"))
+                            and key not in rows
+                            and (row := self._row(folder, file))
+                        ):
+                            rows[key] = {"filename": key[1], **row, "legacy_source": root != roots[0] or None}
+        for row in rows.values():
+            if row["legacy_source"]:
+                self._note_legacy("listRecordings", row["path"])
+        return [rows[key] for key in sorted(rows, key=lambda key: (key[0].casefold(), key[1].casefold()))]
+
+    @lua_function(
+        "exportPcap",
+        fails=Fails.RAISES,
+        example='exportPcap(loadRecording("login"), "login").path',
+        yields_to_plugins=True,
+    )
+    def export(self, packets: Rows, name: Text) -> dict[str, str]:
+        """Writes a new pcapng beside the recordings, which Wireshark opens as TCP and UDP streams. Gives {path}."""
+        from memscope_mcp._contrib.netcap.pcap import write_pcapng
+
+        folder, name = self._folders()[0], name.removesuffix(".pcapng") + ".pcapng"
+        with reporting("export the packets", Code.WRITE_ERROR):
+            if folder.has(name):
+                raise FileExistsError(f"{folder.path / name} exists")
+            with staged(folder, name) as file:
+                write_pcapng(file, packets)
+        return {"path": str(folder.path / name)}
+
+    def write(self, packets: list[Packet]) -> None:
+        """An error ends the recording."""
+        if packets and (recorder := self._recorder):
+            self._recorder = None
+            with reporting(f"write {recorder.path}, so the recording has ended", Code.WRITE_ERROR):
+                try:
+                    recorder.write(packets)
+                except BaseException:
+                    recorder.close()
+                    raise
+            self._recorder = recorder
+
+    def finish(self) -> dict[str, Any] | None:
+        recorder, self._recorder = self._recorder, None
+        with reporting("finish the recording", Code.WRITE_ERROR):
+            return recorder.finish() if recorder else None
+
+    def _read(self, folder: Folder, name: str, offset: int, limit: int) -> list[Packet]:
+        packets: list[Packet] = []
+        size = 0
+        with folder.open(name) as file:
+            lines = jsonl.lines(file, compressed=name.endswith(".gz"), check=self._ctx.engine.execution_interrupt.check)
+            for number, line in islice(lines, offset, offset + limit):
+                try:
+                    packets.append(jsonl.decode(line, number))
+                except MemscopeError:
+                    if line.endswith(b"\n"):
+                        raise
+                    self._ctx.log_error(
+                        "loadRecording", RuntimeError(f"The last line, {number}, is torn and left out.")
+                    )
+                if (size := size + len(line) // 3) > MOST_BYTES + _MOST_LOADED * 80 or len(packets) > _MOST_LOADED:
+                    detail = (
+                        f"One call cannot hold more than the first {len(packets) - 1} of these. Use offset and limit."
+                    )
+                    raise MemscopeError(Code.LIMIT_EXCEEDED, detail)
+        return packets
+
+    def _row(self, folder: Folder, name: str) -> dict[str, Any] | None:
+        """None for a file that is refused."""
+        compressed, entries = name.endswith(".gz"), None
+        check = self._ctx.engine.execution_interrupt.check
+        with suppress(OSError, MemscopeError), folder.open(name) as file:
+            status = os.fstat(file.fileno())
+            with suppress(MemscopeError):
+                entries = None if compressed else sum(1 for _ in jsonl.lines(file, compressed=False, check=check))
+            date = time.strftime("%Y-%m-%d %H:%M", time.localtime(status.st_mtime))
+            place = {
+                "process": folder.process,
+                "path": str(folder.path / name),
+                "size_kb": round(status.st_size / 1024, 1),
+            }
+            return {**place, "entries": entries, "compressed": compressed, "date": date}
+        return None
+
+    def _note_legacy(self, function: str, path: Path) -> None:
+        self._ctx.log_error(function, RuntimeError(f"NETCAP_LEGACY_RECORDING_PATH: {path} is outside the data folder."))
+
+    def _process(self) -> str:
+        return self._ctx.session.target_process or "unknown"
+
+    def _folders(self) -> list[Folder]:
+        return [Folder(root, self._process()) for root in _roots()]
+
+
+def _roots() -> list[Path]:
+    """The data folder; then the working directory, where older versions recorded, which is only read."""
+    roots = [paths.MEMSCOPE_HOME]
+    with suppress(OSError):
+        roots.append(Path.cwd().resolve())
+    return list(dict.fromkeys(roots))

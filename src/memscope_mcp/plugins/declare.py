@@ -1,0 +1,37 @@
+"""For plugins that declare their functions as the core does, and so get its conversions, errors and `help`."""
+
+from memscope_mcp.lua.declaration import Fails, declared_functions, lua_function
+from memscope_mcp.lua.parameters import (
+    Address,
+    Fieldset,
+    Flag,
+    Integer,
+    Integers,
+    Number,
+    Options,
+    Row,
+    Rows,
+    Text,
+    Value,
+)
+from memscope_mcp.lua.state import ByteTable
+from memscope_mcp.values.fields import Fields
+
+__all__ = [
+    "Address",
+    "ByteTable",
+    "Fails",
+    "Fields",
+    "Fieldset",
+    "Flag",
+    "Integer",
+    "Integers",
+    "Number",
+    "Options",
+    "Row",
+    "Rows",
+    "Text",
+    "Value",
+    "declared_functions",
+    "lua_function",
+]

@@ -1,0 +1,9 @@
+import pytest
+
+from tests.support.traffic import bundled_server
+
+
+@pytest.fixture(scope="package")
+def bundled(tmp_path_factory):
+    with bundled_server(tmp_path_factory.mktemp("home")) as server:
+        yield server

@@ -1,0 +1,73 @@
+"""Objects laid out in a real child process."""
+
+import struct
+
+import pytest
+
+from tests.support.workloads import failure
+
+HIGH = 1 << 63
+
+
+@pytest.fixture
+def server(bundled, child):
+    bundled.ok("attach", pid=child.pid)
+    return bundled
+
+
+def string(child, text, length=None):
+    data = text.encode("utf-16-le", "surrogatepass")
+    return child.place_before_a_hole(struct.pack("<16xi", len(data) // 2 if length is None else length) + data)
+
+
+def array(child, length, data):
+    return child.place_before_a_hole(struct.pack("<24xi4x", length) + data)
+
+
+def test_strings(server, child):
+    texts = ["", "Zoë 😀", "a\ud800", "x" * 2000]
+    calls = ", ".join(f"readUnityString({string(child, text)})" for text in texts)
+    assert server.lua(f"return {{{calls}}}") == ["", "Zoë 😀", "a\ufffd", "x" * 2000]
+    for length, cause in ((-1, "is -1"), (4097, "is 4097"), (9, "Cannot read")):
+        assert cause in " ".join(failure(server, f"readIL2CppString({string(child, 'ab', length)})"))
+
+
+def test_arrays(server, child):
+    numbers = array(child, 2, struct.pack("<fiQ", 1.5, -2, HIGH))
+    for arguments, elements in (
+        ("'float', 1", [1.5]),
+        ("'int32'", [0x3FC00000, -2]),
+        ("'byte'", [0, 0]),
+        ("nil, 0", []),
+    ):
+        assert server.lua(f"return readIL2CppArray({numbers}, {arguments})") == {"length": 2, "elements": elements}
+    assert server.lua(f"return readIL2CppArray({numbers}).elements[2] == math.mininteger") is True
+    assert failure(server, f"readIL2CppArray({numbers}, 'double')")[0] == "UNKNOWN_TYPE"
+    assert failure(server, f"readIL2CppArray({array(child, -1, b'')})")[0] == "VALUE_OUT_OF_RANGE"
+    assert failure(server, f"readIL2CppArray({array(child, 0x7FFFFFFF, b'')}, 'ptr', 1 << 40)")[0] == "LIMIT_EXCEEDED"
+
+
+def test_lists(server, child):
+    items = array(child, 4, struct.pack("<4Q", 7, 0, 9, 10))
+    good, negative, empty = (
+        child.place(struct.pack("<16xQi", *fields)) for fields in ((items, 3), (items, -5), (0, 1))
+    )
+    assert server.lua(f"return readIL2CppList({good})") == {"count": 3, "items": [7, 0, 9]}
+    assert server.lua(f"return {{readListElement({good}, 2), readListCount({negative})}}") == [9, -5]
+    for call in (f"readListElement({good}, 3)", f"readListElement({good}, -1)", f"readIL2CppList({negative})"):
+        assert failure(server, call)[0] == "VALUE_OUT_OF_RANGE"
+    assert failure(server, f"readIL2CppList({empty})")[0] == "INVALID_POINTER"
+
+
+def test_dictionaries(server, child):
+    slots = [(1, string(child, "sword"), 5), (-1, 0, 6), (2, 0, 7), (3, string(child, "past the count"), 8)]
+    entries = array(child, 4, b"".join(struct.pack("<i4xQi4x", *slot) for slot in slots))
+    table = child.place(struct.pack("<24xQi", entries, 3))
+    assert server.lua(f"return readIL2CppDict({table}, 'string', 'int32')") == {
+        "count": 3,
+        "entries": [{"key": "sword", "value": 5}, {"value": 7}],
+    }
+    assert server.lua(f"return {{#readIL2CppDict({table}, nil, nil, 1).entries, readDictCount({table})}}") == [1, 3]
+    assert failure(server, f"readIL2CppDict({table}, 'text')")[0] == "UNKNOWN_TYPE"
+    server.lua("detach()")
+    assert failure(server, f"readDictCount({table})")[0] == "NOT_ATTACHED"

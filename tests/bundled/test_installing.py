@@ -1,0 +1,52 @@
+import hashlib
+import os
+import subprocess
+import sys
+
+from memscope_mcp.plugins import bundled as packaged
+from memscope_mcp.plugins.loader import _instantiate
+from tests.support.plugins import write_file, write_plugin
+from tests.support.traffic import bundled_server
+
+
+def command(home, *words):
+    environment = {**os.environ, "MEMSCOPE_HOME": str(home)}
+    done = subprocess.run(
+        [sys.executable, "-m", "memscope_mcp", *words], env=environment, input="", capture_output=True, text=True
+    )
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_the_commands(tmp_path):
+    path = tmp_path / "plugins" / "netcap.py"
+    assert [line.partition(": ")[0] for line in command(tmp_path, "list-plugins")[1].splitlines()] == [
+        "il2cpp",
+        "netcap",
+    ]
+    assert command(tmp_path, "install-plugin", "netcap") == (0, f"installed netcap -> {path}\n")
+    path.write_text("# mine")
+    status, text = command(tmp_path, "install-plugin", "netcap")
+    assert (status, text.startswith("error:"), str(path) in text, path.read_text()) == (1, True, True, "# mine")
+    assert command(tmp_path, "install-plugin", "netcap", "--force")[0] == 0
+    assert len(path.read_text().splitlines()) < 10
+    status, text = command(tmp_path, "install-plugin", "../x")
+    assert (status, "il2cpp, netcap" in text) == (1, True)
+
+
+def test_both_fit_the_instructions(bundled):
+    assert bundled.lua("return getLoadedExtensions()")[7:] == ["il2cpp", "netcap"]
+    text = bundled.client.instructions
+    assert (len(text.encode()) <= 2048, "startCapture" in text, "readIL2CppString" in text) == (True, True, True)
+
+
+def test_an_unchanged_copy_from_0_4_0_loads_ours(tmp_path, monkeypatch):
+    old = b"from memscope_mcp.utils import gone\n"
+    monkeypatch.setitem(packaged._COPIES_FROM_0_4_0, hashlib.sha256(old).hexdigest(), "netcap")
+    assert _instantiate(write_file(tmp_path / "renamed.py", old)).name == "netcap"
+
+
+def test_another_plugin_keeps_the_name_export_pcap(tmp_path):
+    for file in ("a", "z"):  # loaded before netcap, and after it
+        write_plugin(tmp_path / file, file, "return {'exportPcap': lambda: 'mine'}")
+        with bundled_server(tmp_path / file) as server:
+            assert server.lua("return {exportPcap(), #getLoadedExtensions()}") == ["mine", 10]
