@@ -80,7 +80,7 @@ def test_a_stream_stops_at_a_gap(bundled):
           {direction = "send", socket = 4, hook_name = "send", size = 3, result = 2, data = {1, 2, 3}},
           {direction = "send", socket = 4, hook_name = "send", size = 1, result = -1, data = {9}},
           {direction = "send", socket = 4, size = 5, data = {3}},
-          {direction = "connect", socket = 4, data = {9}},
+          {direction = "bind", socket = 4, data = {9}},
           {direction = "send", socket = "0x4", data = {8}}})
         local first = getStream("4", "send")
         return {fed, first, consumeStream(4, "send", 9), getStream(4, "send"), getStream(5) == nil}"""
@@ -91,6 +91,15 @@ def test_a_stream_stops_at_a_gap(bundled):
         {"data": [8], "length": 1, "total_fed": 4},
         True,
     ]
+
+
+def test_two_connections_of_one_socket_number_are_not_joined(bundled):
+    script = """clearStream()
+        feedPackets({{direction = "recv", socket = 4, data = {1}}, {direction = "close", socket = 4}})
+        local closed = getStream(4)
+        feedPackets({{direction = "recv", socket = 4, data = {2}}})
+        return {closed.gap == nil, getStream(4).data, getStream(4).gap}"""
+    assert bundled.ok("lua", script=script)["results"]["return"] == [True, [1], True]
 
 
 def test_a_stream_keeps_its_newest_mebibyte(bundled):

@@ -1,5 +1,6 @@
 """netcap on programs that we did not write: CPython's sockets, http.server, urllib and asyncio."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def test_http(server, talker, unique):
     assert request.startswith(b"GET /page HTTP/1.1\r\n")
     assert response.partition(b"\r\n\r\n")[2] == BODY
     assert (stream(server, accepted, "recv"), stream(server, accepted, "send")) == (request, response)
-    path = server.lua(f"stopCapture() return exportPcap(loadRecording('{unique}'), '{unique}').path")
+    path = server.lua(f"stopCapture() return exportPcap('{unique}', '{unique}').path")
     assert Path(path).read_bytes().startswith(b"\n\r\r\n")
     if not WINDOWS:  # tshark is a Linux program
         for number in (0, 1):
@@ -49,6 +50,28 @@ def test_http(server, talker, unique):
         assert tshark(path, "-Y", "http.request", "-T", "fields", "-e", "http.request.uri").split() == ["/page"] * 2
         assert f" {fetched['port']} [SYN]" in tshark(path)
         assert tshark(path, "-Y", "tcp.analysis.lost_segment || _ws.malformed") == ""
+
+
+def test_the_worked_capture_of_the_manual(server, talker):
+    page = (Path(__file__).parents[2] / "docs" / "netcap.md").read_text(encoding="utf-8")
+    start, split, finish = re.findall(r"```lua\n(.*?)```", page, re.DOTALL)
+    server.lua(start)
+    talker.do("fetch")
+    assert server.lua(split) == "HTTP/1.0 200 OK"
+    assert Path(server.lua(finish)).stat().st_size > 2 * len(BODY)
+
+
+def test_a_pcap_shows_what_was_cut(server, unique):
+    packets = """{{direction = "send", socket = 1, size = 9, data = {1}},
+                  {direction = "send", socket = 2, size = 6000, data = {1}, peer_ip = "::1", peer_port = 9}}"""
+    path = server.lua(f"return exportPcap({packets}, '{unique}').path")
+    assert Path(path).stat().st_size < 1000
+    if not WINDOWS:
+        assert len(tshark(path, "-Y", "tcp.analysis.lost_segment").splitlines()) == 1
+        assert tshark(path, "-Y", "udp", "-T", "fields", "-e", "udp.length", "-e", "frame.cap_len").split() == [
+            "6008",
+            "49",
+        ]
 
 
 def tshark(path, *arguments):
@@ -79,12 +102,13 @@ def test_a_burst_with_default_options_loses_nothing(server, talker):
 def test_past_the_budget_drops_are_counted_and_streams_are_not_joined(server, talker):
     assert server.lua("return startCapture({buffer_size = 34000, connect = false}).entries") == 8
     client = talker.do("burst 50")["client"]
-    stats = server.lua("local stats = captureStats() feedPackets(readPackets()) return stats")
+    stats = server.lua("return captureStats()")
+    assert "92 calls" in server.ok("lua", script="feedPackets(readPackets())")["warnings"]["reasons"][0]
     assert (stats["total"], stats["dropped"], stats["utilization_pct"]) == (8, 92, 100)
     assert talker.do("burst 1")["client"] == client
     reply = server.ok("lua", script=f"return {{feedPackets(readPackets()).gaps, getStream({client}, 'send')}}")
     gaps, sent = reply["results"]["return"]
-    assert (gaps, sent["length"], sent["gap"], reply["warnings"]["count"]) == (2, 32, True, 2)
+    assert (gaps, sent["length"], sent["gap"], reply["warnings"]["count"]) == (2, 32, True, 1)
 
 
 def test_several_buffers_in_one_call(server, talker):

@@ -56,6 +56,11 @@ def test_lists(server, child):
     assert server.lua(f"return {{readListElement({good}, 2), readListCount({negative})}}") == [9, -5]
     for call in (f"readListElement({good}, 3)", f"readListElement({good}, -1)", f"readIL2CppList({negative})"):
         assert failure(server, call)[0] == "VALUE_OUT_OF_RANGE"
+    beyond = child.place(struct.pack("<16xQi", items, 5))
+    assert failure(server, f"readListElement({beyond}, 4)") == (
+        "VALUE_OUT_OF_RANGE",
+        "The List's count is 5, outside 0 to 4.",
+    )
     assert failure(server, f"readIL2CppList({empty})")[0] == "INVALID_POINTER"
 
 

@@ -39,6 +39,12 @@ def test_both_fit_the_instructions(bundled):
     assert (len(text.encode()) <= 2048, "startCapture" in text, "readIL2CppString" in text) == (True, True, True)
 
 
+def test_help_covers_them(bundled):
+    assert 'readIL2CppArray(address, type="ptr", limit=50)' in bundled.lua("return help('il2cpp')")
+    assert 'getStream(socket, direction="recv")' in bundled.lua("return help('netcap')")
+    assert "Did you mean 'readPackets'" in bundled.lua("return help('readPakets')")
+
+
 def test_an_unchanged_copy_from_0_4_0_loads_ours(tmp_path, monkeypatch):
     old = b"from memscope_mcp.utils import gone\n"
     monkeypatch.setitem(packaged._COPIES_FROM_0_4_0, hashlib.sha256(old).hexdigest(), "netcap")

@@ -23,7 +23,6 @@ _SLOTS_AT_ONCE = 128
 
 class Readers:
     def __init__(self, ctx: ExtensionContext) -> None:
-        self._ctx = ctx
         self._session = ctx.session
 
     @lua_function("readIL2CppString", "readUnityString", fails=Fails.NIL, example="readIL2CppString(name)")
@@ -70,7 +69,8 @@ class Readers:
         for first in range(0, count, _SLOTS_AT_ONCE):
             if len(used) >= wanted:
                 break
-            self._ctx.engine.execution_interrupt.check()
+            if first >= _MAX_ITEMS:
+                raise MemscopeError(Code.LIMIT_EXCEEDED, f"One call looks at no more than {_MAX_ITEMS} slots.")
             size = _SLOT_SIZE * min(_SLOTS_AT_ONCE, count - first)
             slots = slot.iter_unpack(self._session.read_bytes(array + _ELEMENTS + _SLOT_SIZE * first, size))
             used += [row for row in slots if row[0] >= 0]
@@ -93,7 +93,8 @@ class Readers:
     def _backing(self, pointer_at: int, count_at: int, kind: str) -> tuple[int, int]:
         if not self._session.is_valid_pointer(array := self._session.read_ptr(pointer_at)):
             raise MemscopeError(Code.INVALID_POINTER, f"The {kind}'s array pointer is {array:#x}.")
-        return array, self._length(count_at, f"The {kind}'s count")
+        room = self._length(array + _ARRAY_LENGTH, f"The length of the {kind}'s array")
+        return array, self._length(count_at, f"The {kind}'s count", room)
 
     def _elements(self, array: int, code: str, count: int) -> list[Any]:
         layout = struct.Struct(f"<{count}{code}")

@@ -22,6 +22,7 @@ NO_RETURN = "it left by an exception or a jump, or its return found the buffer f
 UNFINISHED = "it had not returned when the recording ended"
 
 _BACKGROUND_BYTES = 8 << 20
+_BUSY_BYTES = 256 << 10  # looking more often than need be slows the target, under Wine above all
 _BUSY_SECONDS, _IDLE_SECONDS = 0.001, 0.02
 _CALLS_CHECKED = 256
 _SITES_KEPT = 1 << 16
@@ -79,17 +80,18 @@ class Collector:
         pause = _BUSY_SECONDS
         while not self._stopping.wait(pause):
             with self.lock:
-                pause = _BUSY_SECONDS if self._pass(_BACKGROUND_BYTES) else min(pause * 1.5, _IDLE_SECONDS)
+                is_busy = (self._pass(_BACKGROUND_BYTES) or 0) > _BUSY_BYTES
+            pause = _BUSY_SECONDS if is_busy else min(2 * pause, _IDLE_SECONDS)
 
-    def _pass(self, most: int | None = None) -> bool | None:
-        """Whether there was anything to read; None once there never will be."""
+    def _pass(self, most: int | None = None) -> int | None:
+        """The bytes read; None once there never will be any."""
         if self._stopping.is_set():
             return None
         try:
-            found = False
+            found = 0
             for records in (chunk for ring in self.rings for chunk in ring.read(most)):
                 self._join(records)
-                found = True
+                found += records.words.nbytes
             self._after_pass()
             self._learn_sites()
         except MemscopeError as error:

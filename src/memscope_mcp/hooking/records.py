@@ -67,11 +67,11 @@ class Records:
         return Records(self.words[wanted], starts)
 
     def as_bytes(self) -> list[bytes]:
-        data = self.words.data
-        return [
-            data[start : start + length].tobytes()
-            for start, length in zip(self.starts.tolist(), self.lengths.tolist(), strict=True)
-        ]
+        """Of records in rising order."""
+        first = self.starts[0]
+        starts, ends = 8 * (self.starts - first), 8 * (self.starts + self.lengths - first)
+        data = self.words[first : first + ends[-1] // 8].tobytes()
+        return [data[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
 
     def bytes_of(self, index: int) -> bytes:
         start = self.starts.item(index)

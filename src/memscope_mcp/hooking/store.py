@@ -111,6 +111,5 @@ def _unpacked(sequences: "np.ndarray", entries: Records, returns: Records | None
         chosen = entries.select(part)
         endings = returns.select(part).as_bytes() if returns else repeat(None)
         reason = None if returns else "its return was not intercepted"
-        yield from map(
-            Recorded, sequences[part].tolist(), chosen.tags().tolist(), chosen.as_bytes(), endings, repeat(reason)
-        )
+        fields = zip(sequences[part].tolist(), chosen.tags().tolist(), chosen.as_bytes(), endings, repeat(reason))
+        yield from map(tuple.__new__, repeat(Recorded), fields)  # twice as fast as Recorded()

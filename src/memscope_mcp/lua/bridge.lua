@@ -4,6 +4,7 @@ local checkpoint, heap_limit = ...
 local error, load, next, pcall, rawget = error, load, next, pcall, rawget
 local select, tostring, type = select, tostring, type
 local format, match, concat, sort, pack = string.format, string.match, table.concat, table.sort, table.pack
+local char, unpack = string.char, table.unpack
 local getinfo, metatable_of = debug.getinfo, debug.getmetatable
 
 local bridge = { rawget = rawget, rawset = rawset, tostring = tostring }
@@ -44,16 +45,29 @@ function bridge.identity(value) return format("%p", value) end
 function bridge.get(table, key) return table[key] end
 function bridge.set(table, key, value) table[key] = value end
 
+-- One constructor with every key is several times as fast as filling each row.
 function bridge.rows(columns, count)
-  local rows = {}
-  for index = 1, count do
-    -- The placeholders make room for 16 keys at once, instead of in four steps.
-    rows[index] = { a = nil, b = nil, c = nil, d = nil, e = nil, f = nil, g = nil, h = nil, i = nil }
-  end
+  local names, fields, lists = { "count" }, {}, {}
   for key, column in next, columns do
-    for index = 1, count do rows[index][key] = column[index] end
+    lists[#lists + 1] = column
+    names[#names + 1] = "c" .. #lists
+    fields[#lists] = format("[%q] = c%d[i]", key, #lists)
   end
-  return rows
+  local source = "local %s = ... local rows = {} for i = 1, count do rows[i] = {%s} end return rows"
+  return load(format(source, concat(names, ","), concat(fields, ",")), "=memscope")(count, unpack(lists))
+end
+
+-- A table's items up to its first nil as a string, if it has no metatable and they are all bytes.
+function bridge.bytes_of(items)
+  if metatable_of(items) then return nil end
+  local parts, length = {}, 0
+  while items[length + 1] ~= nil do length = length + 1 end
+  for first = 1, length, 4096 do
+    local is_bytes, part = pcall(char, unpack(items, first, first + 4095 < length and first + 4095 or length))
+    if not is_bytes then return nil end
+    parts[#parts + 1] = part
+  end
+  return concat(parts)
 end
 
 local function describe(problem)

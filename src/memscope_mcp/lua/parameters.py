@@ -164,6 +164,13 @@ class Row:
         """Reads a value of the same script as `Rows`."""
         return _rows(value, self._scene)
 
+    def bytes_of(self, key: str) -> bytes:
+        """Empty if it is absent."""
+        if type_name(value := self._fields.get(key.encode(), b"")) == "table":
+            data = self._scene.state.helper("bytes_of", value)
+            return _byte_list(value, self._scene) if data is None else bytes(data)
+        return bytes(item & 0xFF for item in _integers(value, self._scene))
+
     def items_of(self, key: str) -> list[int] | None:
         return None if (value := self._fields.get(key.encode())) is None else _integers(value, self._scene)
 
@@ -180,6 +187,8 @@ def _leading_items(value: Any, scene: Scene) -> list[Any]:
 def _integers(value: Any, scene: Scene) -> list[int]:
     if isinstance(value, bytes):
         return list(value)
+    if type_name(value) == "table" and (data := scene.state.helper("bytes_of", value)) is not None:
+        return list(data)
     return [item if type(item) is int else to_integer(item) for item in _leading_items(value, scene)]
 
 
@@ -202,6 +211,9 @@ ByteList: TypeAlias = Annotated[bytes, _byte_list]
 Bytes: TypeAlias = Annotated[bytes, _bytes]  # the same, or hex text; never empty
 Integers: TypeAlias = Annotated[list[int], _integers]  # a sequence up to its first nil, or a string's bytes
 Rows: TypeAlias = Annotated[list[Row], _rows]  # a sequence of tables up to its first nil
+RowsOrText: TypeAlias = Annotated[
+    list[Row] | str, lambda value, scene: (_text if isinstance(value, bytes) else _rows)(value, scene)
+]
 Fieldset: TypeAlias = Annotated[Row, Row]
 Options: TypeAlias = Annotated[Any, _options]  # like `Data`, with whole floats as integers
 Raw: TypeAlias = Annotated[Any, _raw]  # tables as dicts, whose strings stay bytes
@@ -230,6 +242,8 @@ class Parameter(NamedTuple):
             return "..." if self.variadic else self.name
         if self.default is None:
             return f"{self.name}?"
+        if isinstance(self.default, str):
+            return f'{self.name}="{self.default}"'
         return f"{self.name}={hex(self.default) if self.default > 0xFFFF else str(self.default).lower()}"
 
 

@@ -11,6 +11,7 @@ from memscope_mcp.lua.parameters import (
     Options,
     Row,
     Rows,
+    RowsOrText,
     Text,
     Value,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "Options",
     "Row",
     "Rows",
+    "RowsOrText",
     "Text",
     "Value",
     "declared_functions",

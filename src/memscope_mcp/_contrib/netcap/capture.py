@@ -24,6 +24,7 @@ class _Capture:
     decoder: Decoder
     owns_ring: bool
     undelivered: list[Packet] = field(default_factory=list)
+    reported_drops: int = 0
 
 
 class Capturing:
@@ -75,6 +76,8 @@ class Capturing:
     def stop(self) -> bool:
         """Removes its hooks, ends the recording, and forgets unread packets, streams and connections."""
         capture = self._active()
+        if self._recordings.is_active and self._hooks.ring_buffer and (unread := self.stats()["entries_pending"]):
+            self._ctx.log_error("stopCapture", RuntimeError(f"{unread} calls were never read, and so not recorded."))
         for hook_id in capture.decoder.names:
             with suppress(KeyError):  # a script has removed it
                 self._hooks.remove_hook(hook_id)
@@ -91,19 +94,25 @@ class Capturing:
         capture = self._active()
         if limit < 0:
             raise refusal(f"The limit must not be negative, but it is {limit}.")
+        count = min(limit or 100, _MOST_PACKETS)
         if not capture.undelivered:
-            entries = self._hooks.read_ring_buffer(min(limit or 100, _MOST_PACKETS), most_bytes=MOST_BYTES)
+            # A completion call may have begun long before the operation that it ends, so look as far as possible.
+            has_completions = apis.COMPLETION in capture.decoder.names.values()
+            entries = self._hooks.read_ring_buffer(_MOST_PACKETS if has_completions else count, most_bytes=MOST_BYTES)
             capture.undelivered = capture.decoder.packets(entries)
-        self._recordings.write(capture.undelivered)  # if that raises, the next call still has them
-        packets, capture.undelivered = capture.undelivered, []
-        if any("follows_loss" in packet for packet in packets):
-            self._ctx.log_error("readPackets", RuntimeError("Calls were dropped; captureStats() counts them."))
+        packets = capture.undelivered[:count]
+        self._recordings.write(packets)  # if that raises, the next call still has them
+        del capture.undelivered[:count]
+        if (dropped := self._hooks.ring_buffer_stats()["total_dropped"]) > capture.reported_drops:
+            capture.reported_drops = dropped
+            self._ctx.log_error("readPackets", RuntimeError(f"{dropped} calls have been dropped, so data is missing."))
         return [for_lua(packet) for packet in packets]
 
     @lua_function("captureStats", fails=Fails.RAISES, example="captureStats().dropped --> 0")
     def stats(self) -> dict[str, Any]:
         """Gives {total, dropped, entries_pending, utilization_pct, active_hooks, connections}."""
         decoder, ring = self._active().decoder, self._hooks.ring_buffer_stats()
+        ring["entries_pending"] += len(self._active().undelivered)
         active = sum(hook.hook_id in decoder.names for hook in self._hooks.hooks.values())
         counts = {"total": ring.pop("total_captured"), "dropped": ring.pop("total_dropped")}
         return {**counts, **ring, "active_hooks": active, "connections": len(decoder.connections)}
@@ -157,4 +166,6 @@ def _chosen_hooks(fields: Fields) -> tuple[list[str], list[str]]:
     iocp = fields.optional_boolean("iocp")
     if WINDOWS and (iocp or (iocp is None and set(names) & set(apis.OVERLAPPED))):
         optional.append(apis.COMPLETION)
+    if not names and not optional:
+        raise fields.refusal("hooks", "is empty, and so there is nothing to capture")
     return list(dict.fromkeys(names)), optional

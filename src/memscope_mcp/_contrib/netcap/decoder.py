@@ -3,13 +3,13 @@
 from typing import Any
 
 from memscope_mcp._contrib.netcap.apis import COMPLETION, OVERLAPPED, Api
-from memscope_mcp._contrib.netcap.packets import WINDOWS, Endpoint, Packet, endpoint_of
+from memscope_mcp._contrib.netcap.packets import WINDOWS, Endpoint, Packet, endpoint_of, in_stream_order
 from memscope_mcp.plugins.capture import Copied
 
 Entry = dict[str, Any]
 
 _MOST_OPERATIONS = 4096  # as many as the target remembers buffers for
-_MSG_PEEK = 2
+_MSG_PEEK, _MSG_TRUNC = 2, 0x20
 _NOTHING = Copied(0, b"")
 _TIMED_ON_RETURN = ("recv", "accept", "completion")
 
@@ -22,6 +22,7 @@ class Decoder:
         self._operations: dict[int, Entry] = {}  # by OVERLAPPED
         self._completions: dict[int, Entry] = {}  # that were read before their operations
         self._drops: dict[int, int] = {}
+        self._latest: dict[tuple[int, str], int] = {}  # the newest overlapped operation that each stream has had
         self._losses = 0
         self._losses_seen: dict[tuple[int, str], int] = {}
 
@@ -30,7 +31,16 @@ class Decoder:
         for entry in entries:
             self._note_losses(entry)
         packets = [packet for entry in sorted(entries, key=self._moment) if (packet := self._packet(entry))]
-        return sorted(packets, key=lambda packet: packet["sequence"])
+        packets.sort(key=lambda packet: packet["sequence"])
+        # Overlapped operations get their bytes in the order in which they began, however they end.
+        packets = in_stream_order(packets, lambda packet: packet.get("began", packet["sequence"]))
+        for packet in packets:
+            if (began := packet.pop("began", None)) is not None:
+                stream = (packet["socket"], packet["direction"])
+                if began < self._latest.get(stream, 0):
+                    packet["out_of_order"] = True
+                self._latest[stream] = max(began, self._latest.get(stream, 0))
+        return packets
 
     def _note_losses(self, entry: Entry) -> None:
         self._losses += "follows_loss" in entry
@@ -70,7 +80,8 @@ class Decoder:
                 return None
             socket, size = result, len(payload.data)
         elif name in ("recv", "recvfrom"):  # with MSG_TRUNC the result is more than the buffer holds
-            payload = payload._replace(data=payload.data[: entry["arg2"] & 0xFFFFFFFF])
+            is_discarded = not WINDOWS and entry["arg3"] & _MSG_TRUNC and not address.data  # TCP then copies nothing
+            payload = payload._replace(data=payload.data[: 0 if is_discarded else entry["arg2"] & 0xFFFFFFFF])
         packet = self._build(entry, name, api.direction, socket, size, payload.data)
         if api.flags and entry[api.flags] & _MSG_PEEK:
             packet["peek"] = True
@@ -108,6 +119,7 @@ class Decoder:
         name, size = self.names[call["hook_id"]], ending["captured"].values_after[1]
         payload = (call["captured"].before or ending["captured"].after)[0]
         packet = self._build(ending, name, self._apis[name].direction, _socket(call), size, payload.data[:size])
+        packet["began"] = call["sequence"]
         if ending is not call:
             packet["async"] = True
         if name == "WSARecv" and call["captured"].values[3] & _MSG_PEEK:
@@ -131,7 +143,7 @@ class Decoder:
         for way in ("send", "recv"):
             if direction in ("connect", "accept"):
                 self._losses_seen[socket, way] = entry["losses"]
-            elif direction == way and entry["losses"] > self._losses_seen.get((socket, way), 0):
+            elif direction in (way, "close") and entry["losses"] > self._losses_seen.get((socket, way), 0):
                 self._losses_seen[socket, way] = entry["losses"]
                 packet["follows_loss"] = True
         return packet

@@ -36,12 +36,18 @@ def encode(packet: Packet) -> bytes:
 
 def decode(line: bytes, number: int) -> Packet:
     try:
-        if not isinstance(packet := json.loads(line.decode()), dict):
+        if not isinstance(packet := json.loads(line.decode(), parse_int=_integer), dict):
             raise ValueError("it is no JSON object")
         packet["data"] = bytes.fromhex(packet.get("data_hex") or "")
     except (ValueError, TypeError, RecursionError) as error:
         raise MemscopeError(Code.READ_FAILED, f"Line {number} of the recording is malformed: {error}") from None
     return packet
+
+
+def _integer(text: str) -> int:
+    if not -(1 << 63) <= (value := int(text)) < 1 << 64:
+        raise ValueError("an integer has more than 64 bits")
+    return value
 
 
 def lines(file: BinaryIO, *, compressed: bool, check: Callable[[], None]) -> Iterator[tuple[int, bytes]]:

@@ -2,12 +2,14 @@
 
 import ipaddress
 import sys
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.plugins.declare import ByteTable, Row
+from memscope_mcp.plugins.declare import ByteTable
 
 Packet: TypeAlias = dict[str, Any]
+_View = TypeVar("_View", bound="PacketView | Packet")
 
 MOST_BYTES = 8 << 20  # of payload in one list, since Lua takes 16 bytes for each
 _PREVIEW = 256
@@ -54,9 +56,27 @@ def as_bytes(items: list[int] | None) -> bytes:
         raise refusal("A byte must be from 0 to 255.") from None
 
 
-def transferred(packet: Row) -> tuple[bytes, int]:
+class PacketView(Protocol):
+    def get(self, key: str) -> Any: ...
+    def bytes_of(self, key: str) -> bytes: ...
+
+
+class StoredPacket(dict[str, Any]):
+    def bytes_of(self, key: str) -> bytes:
+        return bytes(self[key])
+
+
+def in_stream_order(packets: list[_View], rank: Callable[[_View], int]) -> list[_View]:
+    """The same places for each socket's sends and for its receives, but filled in the order of `rank`."""
+    streams: dict[tuple[Any, Any], list[_View]] = {}
+    for packet in sorted(packets, key=rank)[::-1]:
+        streams.setdefault((packet.get("socket"), packet.get("direction")), []).append(packet)
+    return [streams[packet.get("socket"), packet.get("direction")].pop() for packet in packets]
+
+
+def transferred(packet: PacketView) -> tuple[bytes, int]:
     """What the packet adds to its stream: the bytes that were kept, and how many more were not."""
-    data = as_bytes(packet.items_of("data"))
+    data = packet.bytes_of("data")
     size, result = packet.get("size"), packet.get("result")
     size = size if type(size) is int else len(data)
     if packet.get("hook_name") in ("send", "sendto") and type(result) is int:

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -10,12 +11,12 @@ from typing import Any
 
 from memscope_mcp import paths
 from memscope_mcp._contrib.netcap import jsonl
-from memscope_mcp._contrib.netcap.packets import MOST_BYTES, Packet, for_lua, refusal
+from memscope_mcp._contrib.netcap.packets import MOST_BYTES, Packet, StoredPacket, for_lua, refusal
 from memscope_mcp._contrib.netcap.recorder import SUFFIX, Recorder, staged
-from memscope_mcp._contrib.netcap.storage import Folder, reporting
+from memscope_mcp._contrib.netcap.storage import Folder, check_name, reporting
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.extensions import ExtensionContext
-from memscope_mcp.plugins.declare import Fails, Fields, Options, Rows, Text, lua_function
+from memscope_mcp.plugins.declare import Fails, Fields, Options, RowsOrText, Text, lua_function
 
 _MOST_LOADED = 100_000
 
@@ -40,11 +41,14 @@ class Recordings:
                 "max_size_mb", f"must be a finite number worth at least one byte, not {quoted(megabytes)}"
             )
         name = (time.strftime("%Y%m%d_%H%M%S") if name is None else name).removesuffix(SUFFIX)
-        if not name:
-            raise refusal("The name is empty.")
+        if not name or name.endswith(f"{SUFFIX}.gz"):
+            raise refusal("The name must not be empty, nor end in .jsonl.gz; options.compress adds that.")
         with reporting("start the recording", Code.WRITE_ERROR):
             part_size = (megabytes or math.inf) * (1 << 20)
             self._recorder = Recorder(self._folders()[0], name + SUFFIX, compress=compress, part_size=part_size)
+            if self._folders()[0].has(f"{name}{SUFFIX}.gz"):
+                cause = f"{name}{SUFFIX}.gz exists. The new file will hide it, and cannot be compressed."
+                self._ctx.log_error("startRecording", RuntimeError(cause))
         return {"filename": self._recorder.name, "path": self._recorder.path}
 
     @lua_function("stopRecording", fails=Fails.RAISES, example="stopRecording().total_entries")
@@ -56,20 +60,19 @@ class Recordings:
 
     @lua_function("loadRecording", fails=Fails.RAISES, example='loadRecording("login", {offset = 100, limit = 50})')
     def load(self, name: Text, options: Options = None) -> dict[Any, Any]:
-        """The packets in one file of the present or the last process; up to 100,000 at once, or about 8 MiB."""
+        """The packets in one file of the present or the last process; up to 100,000 at once, or 8 MiB of data."""
         fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, ("offset", "limit"))
         offset, limit = fields.integer("offset", 0, 0, 1 << 62), fields.integer("limit", 1 << 62, 0, 1 << 62)
-        plain = name if name.endswith((SUFFIX, f"{SUFFIX}.gz")) else name + SUFFIX
-        spellings = [plain] if plain.endswith(".gz") else [plain, f"{plain}.gz"]
         with reporting("load the recording", Code.READ_FAILED):
-            home, *_ = folders = self._folders()
-            found = next(((folder, file) for folder in folders for file in spellings if folder.has(file)), None)
-            if not found:
-                raise MemscopeError(Code.READ_FAILED, f"There is no recording {quoted(name)} in {home.path}.")
-            packets = self._read(*found, offset, limit)
-        if found[0] is not home:
-            self._note_legacy("loadRecording", found[0].path / found[1])
-        return {**dict(enumerate(map(for_lua, packets), 1)), "legacy_source": found[0] is not home or None}
+            folder, file, is_legacy = self._find("loadRecording", name)
+            packets: list[Packet] = []
+            size = 0
+            for packet in self._packets(folder, file, offset, limit):
+                if (size := size + len(packet["data"])) > MOST_BYTES or len(packets) == _MOST_LOADED:
+                    detail = f"One call cannot hold more than the first {len(packets)} of these. Use offset and limit."
+                    raise MemscopeError(Code.LIMIT_EXCEEDED, detail)
+                packets.append(packet)
+        return {**dict(enumerate(map(for_lua, packets), 1)), "legacy_source": is_legacy or None}
 
     @lua_function("listRecordings", fails=Fails.RAISES, example='listRecordings("*")')
     def listing(self, process: Text | None = None) -> list[dict[str, Any]]:
@@ -101,17 +104,24 @@ class Recordings:
         example='exportPcap(loadRecording("login"), "login").path',
         yields_to_plugins=True,
     )
-    def export(self, packets: Rows, name: Text) -> dict[str, str]:
-        """Writes a new pcapng beside the recordings, which Wireshark opens as TCP and UDP streams. Gives {path}."""
+    def export(self, packets: RowsOrText, name: Text) -> dict[str, str]:
+        """Writes a new pcapng beside the recordings, which Wireshark opens as TCP and UDP streams. `packets` may also be
+        the name of a recording, of any size. Gives {path}."""
         from memscope_mcp._contrib.netcap.pcap import write_pcapng
 
-        folder, name = self._folders()[0], name.removesuffix(".pcapng") + ".pcapng"
+        folder, name = self._folders()[0], check_name(name).removesuffix(".pcapng") + ".pcapng"
         with reporting("export the packets", Code.WRITE_ERROR):
             if folder.has(name):
                 raise FileExistsError(f"{folder.path / name} exists")
             with staged(folder, name) as file:
-                write_pcapng(file, packets)
+                write_pcapng(
+                    file, self._packets(*self._find("exportPcap", packets)[:2]) if isinstance(packets, str) else packets
+                )
         return {"path": str(folder.path / name)}
+
+    @property
+    def is_active(self) -> bool:
+        return self._recorder is not None
 
     def write(self, packets: list[Packet]) -> None:
         """An error ends the recording."""
@@ -130,26 +140,29 @@ class Recordings:
         with reporting("finish the recording", Code.WRITE_ERROR):
             return recorder.finish() if recorder else None
 
-    def _read(self, folder: Folder, name: str, offset: int, limit: int) -> list[Packet]:
-        packets: list[Packet] = []
-        size = 0
+    def _find(self, function: str, name: str) -> tuple[Folder, str, bool]:
+        """Its folder, its file's name, and whether that is the legacy folder."""
+        plain = name if name.endswith((SUFFIX, f"{SUFFIX}.gz")) else name + SUFFIX
+        home, *_ = folders = self._folders()
+        for folder in folders:
+            for file in filter(folder.has, [plain] if plain.endswith(".gz") else [plain, f"{plain}.gz"]):
+                if folder is not home:
+                    self._note_legacy(function, folder.path / file)
+                return folder, file, folder is not home
+        raise MemscopeError(Code.READ_FAILED, f"There is no recording {quoted(name)} in {home.path}.")
+
+    def _packets(self, folder: Folder, name: str, offset: int = 0, limit: int = 1 << 62) -> Iterator[StoredPacket]:
         with folder.open(name) as file:
             lines = jsonl.lines(file, compressed=name.endswith(".gz"), check=self._ctx.engine.execution_interrupt.check)
-            for number, line in islice(lines, offset, offset + limit):
+            for number, line in islice(lines, offset, min(offset + limit, 1 << 62)):
                 try:
-                    packets.append(jsonl.decode(line, number))
+                    yield StoredPacket(jsonl.decode(line, number))
                 except MemscopeError:
                     if line.endswith(b"\n"):
                         raise
                     self._ctx.log_error(
                         "loadRecording", RuntimeError(f"The last line, {number}, is torn and left out.")
                     )
-                if (size := size + len(line) // 3) > MOST_BYTES + _MOST_LOADED * 80 or len(packets) > _MOST_LOADED:
-                    detail = (
-                        f"One call cannot hold more than the first {len(packets) - 1} of these. Use offset and limit."
-                    )
-                    raise MemscopeError(Code.LIMIT_EXCEEDED, detail)
-        return packets
 
     def _row(self, folder: Folder, name: str) -> dict[str, Any] | None:
         """None for a file that is refused."""

@@ -10,6 +10,7 @@ from memscope_mcp.plugins.declare import ByteTable, Fails, Integer, Rows, Text, 
 
 _KEPT = 1 << 20
 _MOST_PIECES = 4096
+_DIRECTIONS = ("send", "recv", "close", "connect", "accept")
 _FED = 'clearStream()\nfeedPackets({{direction = "recv", socket = 4, data = {1, 2}}})\n'
 
 
@@ -23,8 +24,20 @@ class _Stream:
     def __init__(self) -> None:
         self.pieces = deque([_Piece()])
         self.length = self.total = self.evicted = 0
+        self.has_ended = False
 
-    def add(self, data: bytes) -> None:
+    def feed(self, data: bytes, missing_after: int | bool, follows_gap: bool) -> int:
+        """Returns the number of new gaps. What a new connection of the same socket sends lies after one."""
+        follows_gap = follows_gap or (self.has_ended and bool(self.pieces[-1].data))
+        self.has_ended = False
+        if follows_gap:
+            self.note_gap(True)
+        self._add(data)
+        if missing_after:
+            self.note_gap(missing_after)
+        return follows_gap + bool(missing_after)
+
+    def _add(self, data: bytes) -> None:
         if data and self.pieces[-1].gap:
             self.pieces.append(_Piece())
         self.pieces[-1].data += data
@@ -56,23 +69,26 @@ class Streams:
     def feed(self, packets: Rows) -> dict[str, Any]:
         """Appends what send and recv packets really transferred to their streams, which keep their newest MiB. Gives
         {sockets_updated, bytes_added}, and gaps if payloads were cut or calls dropped."""
-        chosen = [row for row in packets if row.get("direction") in ("send", "recv") and row.get("socket") is not None]
+        chosen = [row for row in packets if row.get("direction") in _DIRECTIONS and row.get("socket") is not None]
         parts = [(row, _socket_number(row.get("socket")), *transferred(row)) for row in chosen]
         updated, added, gaps = set(), 0, 0
         for packet, socket, data, missing in parts:
-            if not (data or missing or packet.get("follows_loss")):
-                continue
-            stream = self._sockets.setdefault(socket, {"send": _Stream(), "recv": _Stream()})[packet.get("direction")]
-            if packet.get("follows_loss"):
-                stream.note_gap(True)
-            stream.add(data)
-            if missing:
-                stream.note_gap(missing)
-            updated.add(socket)
-            added += len(data)
-            gaps += bool(missing or packet.get("follows_loss"))
+            is_broken = bool(packet.get("follows_loss") or packet.get("out_of_order"))
+            if packet.get("direction") not in ("send", "recv"):
+                for stream in self._sockets.get(socket, {}).values():
+                    stream.has_ended = True
+                    if is_broken:
+                        gaps += 1
+                        stream.note_gap(True)
+            elif data or missing or is_broken:
+                ways = self._sockets.setdefault(socket, {"send": _Stream(), "recv": _Stream()})
+                gaps += ways[packet.get("direction")].feed(
+                    data, True if packet.get("out_of_order") else missing, is_broken
+                )
+                updated.add(socket)
+                added += len(data)
         if gaps:
-            cause = "payloads were cut (see max_packet_size) or calls were dropped"
+            cause = "a payload was cut (see max_packet_size), calls were dropped, or a socket was used again"
             self._ctx.log_error("feedPackets", RuntimeError(f"The streams have {gaps} new gaps: {cause}."))
         return {"sockets_updated": len(updated), "bytes_added": added, "gaps": gaps or None}
 
@@ -105,7 +121,7 @@ class Streams:
 
     @lua_function("clearStream", fails=Fails.RAISES, example="clearStream() --> true")
     def clear(self, socket: Integer | None = None) -> bool:
-        """Forgets one socket's streams, or all. Do so when a socket closes, since its number will be used again."""
+        """Forgets one socket's streams, or all."""
         for number in list(self._sockets) if socket is None else [socket]:
             self._sockets.pop(number, None)
         return True

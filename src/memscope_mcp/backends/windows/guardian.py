@@ -48,6 +48,7 @@ skip:
     call [closehandle]
     mov rcx, [handles+8]
     call [closehandle]
+    xor eax, eax                ; the process's exit code, should this be its last thread
     add rsp, 32
     pop rdi
     pop rsi

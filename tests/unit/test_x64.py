@@ -1,0 +1,88 @@
+import random
+import struct
+from pathlib import Path
+from types import SimpleNamespace
+
+import pefile
+import pytest
+from elftools.dwarf.callframe import FDE
+from elftools.elf.elffile import ELFFile
+from iced_x86 import Decoder
+
+from memscope_mcp.hooking import ring
+from memscope_mcp.hooking.ring import Ring
+from memscope_mcp.x64.assembler import assemble
+from memscope_mcp.x64.flow import possible_branches
+from tests.support.child import WINDOWS, WORKLOADS
+from tests.support.fake_target import FakeTarget
+from tests.support.marks import needs_x64
+from tests.support.workloads import Workloads
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("push rbp", "55"),
+        ("dec esi", "ffce"),
+        ("mov [rbx+8*rcx-4], r8d", "448944cbfc"),
+        ("mov r8b, [rsp]", "448a0424"),
+        ("and rdi, -8", "4883e7f8"),
+        ("cmp byte [here+16], 0", "803d0900000000"),
+        ("mov rax, 0xFFFFFFFFFFFFFFFE", "48b8feffffffffffffff"),
+        ("mov eax, gs:[0x48]", "658b042548000000"),
+        ("lock cmpxchg [rdi], r8", "f04c0fb107"),
+        ("movq [rbx], xmm9", "664c0f7e0b"),
+        ("jnz here", "0f85faffffff"),
+        ("ret 128", "c28000"),
+    ],
+)
+def test_the_assembler(line, code):
+    assert assemble(f"here:\n{line} ; a comment", 0x7000_0000_0000).code.hex() == code
+
+
+def test_possible_branches_are_what_a_decoder_finds_at_every_offset():
+    code = bytes(random.Random(1).choices([0x0F, 0x84, 0xE8, 0xE9, 0x00, 0xFF, 0x12], k=3000))
+    decoded = (Decoder(64, code[at:], ip=(1 << 40) + at).decode() for at in range(len(code)))
+    expected = {(row.ip, row.near_branch_target) for row in decoded if row.near_branch_target and row.len > 4}
+    assert set(zip(*(column.tolist() for column in possible_branches(code, 1 << 40)), strict=True)) == expected
+
+
+@needs_x64
+def test_function_bounds_are_those_of_other_readers(session, child):
+    Workloads(child)
+    lease = session.attach(None, child.pid)
+    if WINDOWS:
+        with pefile.PE(WORKLOADS) as image:
+            expected = [(row.struct.BeginAddress, row.struct.EndAddress) for row in image.DIRECTORY_ENTRY_EXCEPTION]
+    else:
+        with Path(WORKLOADS).open("rb") as file:
+            entries = [row for row in ELFFile(file).get_dwarf_info().EH_CFI_entries() if isinstance(row, FDE)]
+        expected = [(row["initial_location"], row["initial_location"] + row["address_range"]) for row in entries]
+    table = lease.images.functions(lease.modules.require(WORKLOADS.name))
+    assert len(expected) > 40
+    assert [table.preceding(end - 1)[:2] for _, end in expected] == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_ring_gives_each_record_once_whenever_its_writer_finishes(seed):
+    """The writers are a naive model of the target's, and finish in any order."""
+    chance, base = random.Random(seed), 0x10000
+    target = FakeTarget(base, bytes(0x4000))
+    target.allocate = lambda *_, **__: base + 0x1000
+    reader = Ring(SimpleNamespace(target=target, control=target), base, 4000, 256)
+    unfinished, written, read = [], [], []
+    for number in range(3000):
+        head, released, shift, mask, address, key, _ = struct.unpack_from("<QIIQQQQ", target.memory)
+        size = 8 * chance.randint(3, 32)
+        if ((head + size >> shift) - released) % 256 < ring.BLOCKS:
+            target.write(base, struct.pack("<Q", head + size))
+            record = struct.pack("<QIIQ", head ^ key, size, 1, number).ljust(size, b"\xee")
+            unfinished.append((address + (head & mask), record))
+        while unfinished and (chance.random() < 0.6 or number == 2999):
+            place, record = unfinished.pop(chance.randrange(len(unfinished)))
+            target.write(place, record)
+            written.append(record)
+        if chance.random() < 0.1 or number == 2999:
+            read += [record for records in reader.read() for record in records.as_bytes()]
+            assert sorted(read) == sorted(written) if number % 10 == 9 else len(read) == len(written)
+    assert len(read) > 2000
