@@ -193,6 +193,9 @@ class Control(Protocol):
 
     def protect(self, address: int, size: int, protection: int) -> None: ...
 
+    def read_back(self, address: int, size: int) -> bytes:
+        """Reads memory that we allocated, without asking about its pages. All or nothing; it raises otherwise."""
+
     def overwrite(self, address: int, data: bytes) -> int:
         """Like `write`, for one region that may be read-only. Its protection is the same afterwards."""
 

@@ -41,6 +41,9 @@ class FakeTarget:
 
     overwrite = write
 
+    def read_back(self, address, size):
+        return bytes(self.memory[address - self.base :][:size])
+
     def regions(self, within=ALL_MEMORY):
         clipped = (row.clipped(span) for span in within for row in self._regions)
         return (row for row in clipped if row.start < row.end)

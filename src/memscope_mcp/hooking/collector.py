@@ -81,6 +81,8 @@ class Collector:
         while not self._stopping.wait(pause):
             with self.lock:
                 is_busy = (self._pass(_BACKGROUND_BYTES) or 0) > _BUSY_BYTES
+                sites, self._new_sites = self._new_sites, []
+            self._learn(sites)  # without the lock, since reading modules takes long, and under Wine can hang
             pause = _BUSY_SECONDS if is_busy else min(2 * pause, _IDLE_SECONDS)
 
     def _pass(self, most: int | None = None) -> int | None:
@@ -93,7 +95,6 @@ class Collector:
                 self._join(records)
                 found += records.words.nbytes
             self._after_pass()
-            self._learn_sites()
         except MemscopeError as error:
             if error.error is not Code.TARGET_EXITED:
                 logger.warning("Hooked calls can no longer be collected. %s", error)
@@ -154,7 +155,8 @@ class Collector:
             if call := self._running.pop(stamp, None):
                 call.store.add(Recorded(call.sequence, call.tag, call.entered, None, reason))
 
-    def _learn_sites(self) -> None:
-        while self._new_sites and self._runtime:
-            with suppress(MemscopeError):
-                self._runtime.learn_call_site(self._new_sites.pop())
+    def _learn(self, sites: list[int]) -> None:
+        for site in sites:
+            if self._runtime and not self._stopping.is_set():
+                with suppress(MemscopeError):
+                    self._runtime.learn_call_site(site)

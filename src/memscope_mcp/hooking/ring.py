@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator
 
 from memscope_mcp.hooking.records import Records
 from memscope_mcp.session.attachment import Attachment
-from memscope_mcp.target import Span, read_prefix
+from memscope_mcp.target import Span
 
 # The control block. It is never freed, since a hook may look at it at any later time.
 HEAD, RELEASED, BLOCK_SHIFT, MASK, BASE, KEY, LARGEST = 0, 8, 12, 16, 24, 32, 40
@@ -29,7 +29,7 @@ class Ring:
     def __init__(self, attachment: Attachment, control: int, room: int, largest_record: int) -> None:
         """It takes at least `room` bytes of entries."""
         self._attachment = attachment
-        self._target = attachment.target
+        self._read = attachment.control.read_back
         self._capacity = (
             1 << (max(room * BLOCKS // (BLOCKS_FOR_ENTRIES - 2), 8 * largest_record, 4096) - 1).bit_length()
         )
@@ -47,7 +47,7 @@ class Ring:
 
     def read(self, most: int | None = None) -> Iterator[Records]:
         """The finished records not yet read; a return never comes before its entry. `most` bounds the bytes."""
-        head = int.from_bytes(read_prefix(self._target, self.control + HEAD, 8), "little") & ~_CLOSED
+        head = int.from_bytes(self._read(self.control + HEAD, 8), "little") & ~_CLOSED
         earlier, self._unfinished = self._unfinished, []
         for span in earlier:
             position = span.start
@@ -81,14 +81,14 @@ class Ring:
 
         offset = start % self._capacity
         length = min(end - start, _CHUNK, self._capacity - offset)
-        words = np.frombuffer(read_prefix(self._target, self.address + offset, length), np.uint64)
+        words = np.frombuffer(self._read(self.address + offset, length), np.uint64)
         places = np.arange(start, start + 8 * len(words), 8, dtype=np.uint64)
         starts = np.flatnonzero(words ^ np.uint64(self._key) == places)
         if not len(starts):
             self._note_unfinished(start, start + length)
             return start + length
         # Read again: a copy from another process need not see a record's bytes in the order in which they were written.
-        data = read_prefix(self._target, self.address + offset, min(length + self._largest, end - start))
+        data = self._read(self.address + offset, min(length + self._largest, end - start))
         records = Records(np.frombuffer(data, np.uint64), starts)
         ends = start + 8 * (starts + records.lengths)
         gaps = np.stack((np.append(start, ends), np.append(start + 8 * starts, start + length)), axis=1)

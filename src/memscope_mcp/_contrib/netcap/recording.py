@@ -105,8 +105,8 @@ class Recordings:
         yields_to_plugins=True,
     )
     def export(self, packets: RowsOrText, name: Text) -> dict[str, str]:
-        """Writes a new pcapng beside the recordings, which Wireshark opens as TCP and UDP streams. `packets` may also be
-        the name of a recording, of any size. Gives {path}."""
+        """Writes a new pcapng beside the recordings, which Wireshark opens as TCP and UDP streams. `packets` may also
+        be the name of a recording, of any size. Gives {path}."""
         from memscope_mcp._contrib.netcap.pcap import write_pcapng
 
         folder, name = self._folders()[0], check_name(name).removesuffix(".pcapng") + ".pcapng"

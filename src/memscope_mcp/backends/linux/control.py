@@ -70,6 +70,11 @@ class LinuxControl:
             detail = f"Cannot change the protection at {hex_address(address)}: {error.strerror}."
             raise MemscopeError(Code.WRITE_ERROR, detail) from None
 
+    def read_back(self, address: int, size: int) -> bytes:
+        if len(data := read_prefix(self._target, address, size)) < size:
+            raise MemscopeError(Code.READ_ERROR, f"Our memory at {hex_address(address)} has gone.")
+        return data
+
     overwrite = write  # /proc/PID/mem gives the target its own copy of a read-only page
 
     @contextmanager

@@ -2,20 +2,21 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_uint32
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.backends.windows.freeze import FrozenThread, frozen
-from memscope_mcp.backends.windows.guardian import Guardian
+from memscope_mcp.backends.windows.guardian import BLOCK_SIZE, Guardian
 from memscope_mcp.backends.windows.handle import ProcessHandle
 from memscope_mcp.backends.windows.threads import WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import EXECUTABLE, WRITABLE, Libraries, Protection, Target
+from memscope_mcp.target import EXECUTABLE, WRITABLE, Libraries, Protection, Target, target_exited
 
 _MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
 _USER_SHADOW_STACK_POLICY = 15
 _GUARDIAN_IDLE_SECONDS = 0.3
+_EXIT_GRACE_MS = 100
 _THREAD_ID_IN_TEB = 0x48
 
 
@@ -39,6 +40,7 @@ class WindowsControl:
         self._on_remap = target.expect_changes
         self._threads = WindowsThreads(handle.win32)
         self._guardian: Guardian | None = None
+        self._guardian_block = 0
         self._guarding = threading.Lock()
         self._dismissal: threading.Timer | None = None
 
@@ -70,6 +72,14 @@ class WindowsControl:
             raise MemscopeError(Code.WRITE_ERROR, f"Cannot change the protection at {hex_address(address)}: {error}.")
         self._on_remap()
 
+    def read_back(self, address: int, size: int) -> bytes:
+        # Without VirtualQueryEx, which under Wine never returns if the process is killed meanwhile.
+        if self._handle.read_into(address, buffer := memoryview(bytearray(size))):
+            return bytes(buffer)
+        if not self._handle.running(_EXIT_GRACE_MS):
+            raise target_exited(self._target.identity.process)
+        raise MemscopeError(Code.READ_ERROR, f"Our memory at {hex_address(address)} has gone.")
+
     def overwrite(self, address: int, data: bytes) -> int:
         protection = self._handle.query(address).protection
         if protection & (WRITABLE | EXECUTABLE):  # WriteProcessMemory itself lifts and restores the protection of code
@@ -85,7 +95,8 @@ class WindowsControl:
         with self._guarding, ExitStack() as stack:
             stack.callback(self._dismiss_guardian_soon)
             try:
-                self._guardian = self._guardian or Guardian(self._handle, self, libraries)
+                self._guardian_block = self._guardian_block or self.allocate(BLOCK_SIZE, executable=True)
+                self._guardian = self._guardian or Guardian(self._handle, self._guardian_block, libraries)
                 threads = stack.enter_context(frozen(self._threads, self._target, self._guardian))
             except OSError as error:
                 raise MemscopeError(Code.THREAD_FAILED, f"Cannot stop the threads: {error}.") from None
@@ -106,16 +117,21 @@ class WindowsControl:
         return _THREAD_ID_IN_TEB
 
     def close(self) -> None:
+        self._dismiss_guardian()
+        block, self._guardian_block = self._guardian_block, 0
+        if block and self._handle.running():
+            self.free(block)
+
+    def _dismiss_guardian(self) -> None:
         with self._guarding:
             guardian, self._guardian = self._guardian, None
-            if guardian:
-                with suppress(MemscopeError):
-                    guardian.close()
+            if guardian and not guardian.dismiss():
+                self._guardian_block = 0  # it may yet run there
 
     def _dismiss_guardian_soon(self) -> None:
         """It would keep a process alive whose own threads have all ended. Stops in a row share one."""
         if self._dismissal:
             self._dismissal.cancel()
-        self._dismissal = threading.Timer(_GUARDIAN_IDLE_SECONDS, self.close)
+        self._dismissal = threading.Timer(_GUARDIAN_IDLE_SECONDS, self._dismiss_guardian)
         self._dismissal.daemon = True
         self._dismissal.start()

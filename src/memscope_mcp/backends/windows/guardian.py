@@ -5,11 +5,11 @@ import time
 from ctypes import byref, c_uint32, c_void_p
 
 from memscope_mcp.backends.windows.handle import ProcessHandle
-from memscope_mcp.target import Control, Libraries
+from memscope_mcp.target import Libraries
 from memscope_mcp.x64.assembler import assemble
 
 MAX_THREADS = 0x3000
-_BLOCK_SIZE = 0x10000
+BLOCK_SIZE = 0x10000
 _LAYOUT = {"handles": 0x1000, "ready": 0x1010, "suspended": 0x2000}
 _SYNCHRONIZE = 0x100000
 _NEEDED = ("WaitForMultipleObjects", "OpenThread", "ResumeThread", "CloseHandle")
@@ -61,25 +61,26 @@ skip:
 class Guardian:
     """Raises OSError if it cannot be started."""
 
-    def __init__(self, process: ProcessHandle, control: Control, libraries: Libraries) -> None:
+    def __init__(self, process: ProcessHandle, block: int, libraries: Libraries) -> None:
         self._process = process
-        self._control = control
         win32 = self._win32 = process.win32
         functions = "".join(f"{name.lower()}:\ndq {libraries.function(name)}\n" for name in _NEEDED)
-        self._block = control.allocate(_BLOCK_SIZE, executable=True)
-        self._places = {name: self._block + offset for name, offset in _LAYOUT.items()}
+        self._places = {name: block + offset for name, offset in _LAYOUT.items()}
         self._farewell = win32.CreateEventW(None, True, False, None)
         self._thread = None
         try:
-            control.write(self._block, assemble(_SOURCE + functions, self._block, self._places).code)
+            code = assemble(_SOURCE + functions, block, self._places).code
+            if not process.write(block, code.ljust(_LAYOUT["ready"] + 8, b"\0")):
+                raise win32.error("WriteProcessMemory")
+            win32.FlushInstructionCache(process.value, block, len(code))
             handles = [self._share(handle) for handle in (win32.GetCurrentProcess(), self._farewell)]
-            control.write(self._places["handles"], struct.pack("<2Q", *handles))
+            process.write(self._places["handles"], struct.pack("<2Q", *handles))
             tid = c_uint32()
-            self._thread = win32.CreateRemoteThread(process.value, None, 0, self._block, None, 0, byref(tid))
+            self._thread = win32.CreateRemoteThread(process.value, None, 0, block, None, 0, byref(tid))
             if not self._thread:
                 raise win32.error("CreateRemoteThread")
         except OSError:
-            self.close()
+            self.dismiss()
             raise
         self.tid = tid.value
         # Until it has started it may hold the loader's lock, or wait for it.
@@ -91,13 +92,13 @@ class Guardian:
         """Call before suspending a thread, and with 0 after resuming it."""
         self._process.write(self._places["suspended"] + 4 * index, struct.pack("<I", tid))
 
-    def close(self) -> None:
+    def dismiss(self) -> bool:
+        """Whether its thread has ended."""
         self._win32.SetEvent(self._farewell)
         ended = not self._thread or self._win32.WaitForSingleObject(self._thread, 1000) == 0
         for handle in filter(None, (self._farewell, self._thread)):
             self._win32.CloseHandle(handle)
-        if ended and self._process.running():
-            self._control.free(self._block)
+        return ended
 
     def _share(self, handle: int) -> int:
         theirs, own_process = c_void_p(), self._win32.GetCurrentProcess()
