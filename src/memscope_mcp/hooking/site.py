@@ -1,14 +1,14 @@
 """Decides whether a function's entry can be patched, and whether its return may be intercepted."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
-
-from iced_x86 import Instruction, Mnemonic, Register
 
 from memscope_mcp.session.images import Images
 from memscope_mcp.session.libraries import LoadedLibraries
 from memscope_mcp.target import Module, Span, Target
-from memscope_mcp.x64 import flow
+from memscope_mcp.x64 import flow, iced
 from memscope_mcp.x64.flow import ReadCode
 from memscope_mcp.x64.relocate import JUMP_SIZE, displaced, unsafe
 
@@ -28,7 +28,7 @@ _WALK_THEIR_STACKS = ("jvm", "libjvm", "coreclr", "libcoreclr", "clr", "mono", "
 
 class Site(NamedTuple):
     address: int
-    moved: list[Instruction]
+    moved: list[iced.Instruction]
     entry_only: str | None = None  # why the return must be left alone
     is_certain: bool = True  # otherwise that is a precaution, which a user may overrule
 
@@ -101,7 +101,7 @@ class Sites:
         function, export = images.functions(module).preceding(offset), images.export_before(module, offset)
         return module.base + max(function.start if function else 0, export.offset if export else 0)
 
-    def _instruction_before(self, start: int, address: int) -> Instruction | None:
+    def _instruction_before(self, start: int, address: int) -> iced.Instruction | None:
         """The one that ends at `address` or covers it, if decoding from `start` gets that far."""
         for instruction in flow.decode(self._read, start) if start < address else ():
             if instruction.next_ip >= address:
@@ -109,7 +109,7 @@ class Sites:
         return None
 
     def _is_import_stub(self, address: int) -> bool:
-        first = next(row for row in flow.decode(self._read, address) if row.mnemonic != Mnemonic.ENDBR64)
+        first = next(row for row in flow.decode(self._read, address) if row.mnemonic != iced.Mnemonic.ENDBR64)
         return first.is_jmp_near_indirect and first.is_ip_rel_memory_operand
 
     def _is_named(self, module: Module, name: str, address: int) -> bool:
@@ -139,7 +139,7 @@ class Sites:
                 return found.ip
         return None
 
-    def _possible_branches(self, module: Module) -> "tuple[np.ndarray, np.ndarray]":
+    def _possible_branches(self, module: Module) -> tuple[np.ndarray, np.ndarray]:
         """Targets in rising order, and their sources."""
         import numpy as np
 
@@ -157,10 +157,14 @@ class Sites:
         return known[module]
 
 
-def _may_precede_an_entry(instruction: Instruction) -> bool:
-    return flow.ends_flow(instruction) or instruction.mnemonic in (Mnemonic.NOP, Mnemonic.CALL)
+def _may_precede_an_entry(instruction: iced.Instruction) -> bool:
+    return flow.ends_flow(instruction) or instruction.mnemonic in (iced.Mnemonic.NOP, iced.Mnemonic.CALL)
 
 
-def _checks_a_go_stack(moved: list[Instruction]) -> bool:
+def _checks_a_go_stack(moved: list[iced.Instruction]) -> bool:
     first = moved[0]
-    return first.mnemonic == Mnemonic.CMP and first.op0_register == Register.RSP and first.memory_base == Register.R14
+    return (
+        first.mnemonic == iced.Mnemonic.CMP
+        and first.op0_register == iced.Register.RSP
+        and first.memory_base == iced.Register.R14
+    )

@@ -4,14 +4,15 @@ One instruction or `label:` to a line; `;` starts a comment. `[name]` is relativ
 Branches always take 32 bits, so that no size depends on a label.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
-from iced_x86 import Code as Opcode
-from iced_x86 import Encoder, Instruction, MemoryOperand, OpCodeInfo, Register, RegisterExt
+from memscope_mcp.x64 import iced
 
 _SIZES = {"byte": 8, "word": 16, "dword": 32, "qword": 64}
 _ICED_NAMES = {"ret": "retnq", "nop": "nopd", "leave": "leaveq", "jz": "je", "jnz": "jne"}
@@ -71,37 +72,37 @@ def _encode(line: str, address: int, label: Callable[[str], int]) -> bytes:
     if mnemonic == "dq":
         return (int(rest, 0) % (1 << 64)).to_bytes(8, "little")
     if line == "rep movsb":
-        instruction = Instruction.create_rep_movsb(64)
+        instruction = iced.Instruction.create_rep_movsb(64)
     else:
         operands = [_operand(text.strip(), label) for text in rest.split(",") if text]
         instruction = _instruction(_ICED_NAMES.get(mnemonic, mnemonic), operands)
         instruction.has_lock_prefix = line.startswith("lock ")
-    encoder = Encoder(64)
+    encoder = iced.Encoder(64)
     encoder.encode(instruction, address)
     return bytes(encoder.take_buffer())
 
 
-def _instruction(mnemonic: str, operands: list[_Operand]) -> Instruction:
+def _instruction(mnemonic: str, operands: list[_Operand]) -> iced.Instruction:
     register_bits = next((operand.bits for operand in operands if operand.kind == "reg"), 64)
     choices = [
         (f"RM{operand.bits or register_bits}", "RM64", "M", "MEM") if operand.kind == "mem" else operand.spellings
         for operand in operands
     ]
     for spellings in product(*choices):
-        opcode = getattr(Opcode, "_".join((mnemonic.upper(), *spellings)), None)
-        if opcode is not None and OpCodeInfo(opcode).mode64:
+        opcode = getattr(iced.Code, "_".join((mnemonic.upper(), *spellings)), None)
+        if opcode is not None and iced.OpCodeInfo(opcode).mode64:
             kinds = [operand.kind for operand in operands]
             if spellings[-1:] == ("IMM64",):
                 kinds[-1] = "i64"
-            create = getattr(Instruction, "_".join(("create", *kinds)))
-            instruction: Instruction = create(opcode, *(operand.value for operand in operands))
+            create = getattr(iced.Instruction, "_".join(("create", *kinds)))
+            instruction: iced.Instruction = create(opcode, *(operand.value for operand in operands))
             return instruction
     raise ValueError(f"{mnemonic} takes no operands {choices}")
 
 
 def _operand(text: str, label: Callable[[str], int]) -> _Operand:
     if register := _register(text):
-        bits = 8 * RegisterExt.size(register)
+        bits = 8 * iced.RegisterExt.size(register)
         spellings = ("XMM",) if bits == 128 else (f"R{bits}", f"RM{bits}", text.upper())
         return _Operand("reg", register, spellings, bits)
     if memory := _MEMORY.fullmatch(text):
@@ -115,8 +116,8 @@ def _operand(text: str, label: Callable[[str], int]) -> _Operand:
     return _Operand("i32", value, tuple(f"IMM{width}" for width in widths))
 
 
-def _memory(terms: str, segment: Any, label: Callable[[str], int]) -> MemoryOperand:
-    base = index = Register.NONE
+def _memory(terms: str, segment: Any, label: Callable[[str], int]) -> iced.MemoryOperand:
+    base = index = iced.Register.NONE
     scale, displacement = 1, 0
     for sign, term in re.findall(r"(-?)\s*([\w*]+)", terms):
         factor, _, name = term.rpartition("*")
@@ -126,14 +127,14 @@ def _memory(terms: str, segment: Any, label: Callable[[str], int]) -> MemoryOper
             else:
                 base = register
         elif _NAME.fullmatch(term):
-            base = Register.RIP
+            base = iced.Register.RIP
             displacement += label(term)
         else:
             displacement += int(sign + term, 0)
     size = int(bool(displacement)) if base else 8
-    return MemoryOperand(base, index, scale, displacement, size, False, segment)
+    return iced.MemoryOperand(base, index, scale, displacement, size, False, segment)
 
 
 def _register(name: str) -> Any:
     name = re.sub(r"^(R\d+)B$", r"\1L", name.upper())  # iced calls r8b R8L
-    return getattr(Register, name, Register.NONE) if name.isalnum() else Register.NONE
+    return getattr(iced.Register, name, iced.Register.NONE) if name.isalnum() else iced.Register.NONE

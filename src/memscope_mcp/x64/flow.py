@@ -1,28 +1,28 @@
 """Follows code from a function's entry, and finds the branches that lead to a place."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from iced_x86 import Decoder, FlowControl, Instruction, Mnemonic, OpKind, Register
+from memscope_mcp.x64 import iced
 
 if TYPE_CHECKING:
     import numpy as np
 
 ReadCode = Callable[[int, int], bytes]  # as many of the bytes at an address as are readable
 
-_ENDS_FLOW = (FlowControl.RETURN, FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH, FlowControl.EXCEPTION)
-_NOT_IMMEDIATE = (OpKind.REGISTER, OpKind.MEMORY)
 _LONGEST_INSTRUCTION = 15
 _STRETCH = 1024
 _WALK_LIMIT = 2000
 
 
-def decode(read: ReadCode, address: int) -> Iterator[Instruction]:
+def decode(read: ReadCode, address: int) -> Iterator[iced.Instruction]:
     """One instruction after another. An invalid or unreadable one is the last."""
     while True:
         code = read(address, _STRETCH + _LONGEST_INSTRUCTION)
-        decoder, end = Decoder(64, code, ip=address), address + _STRETCH
+        decoder, end = iced.Decoder(64, code, ip=address), address + _STRETCH
         while address < end:
             instruction = decoder.decode()
             yield instruction
@@ -31,16 +31,18 @@ def decode(read: ReadCode, address: int) -> Iterator[Instruction]:
             address = instruction.next_ip
 
 
-def ends_flow(instruction: Instruction) -> bool:
-    return instruction.flow_control in _ENDS_FLOW or instruction.mnemonic in (Mnemonic.INT3, Mnemonic.HLT)
+def ends_flow(instruction: iced.Instruction) -> bool:
+    flow = iced.FlowControl
+    ends = (flow.RETURN, flow.UNCONDITIONAL_BRANCH, flow.INDIRECT_BRANCH, flow.EXCEPTION)
+    return instruction.flow_control in ends or instruction.mnemonic in (iced.Mnemonic.INT3, iced.Mnemonic.HLT)
 
 
-def branch_target(instruction: Instruction) -> int | None:
+def branch_target(instruction: iced.Instruction) -> int | None:
     """Where a direct jump or call leads."""
-    return instruction.near_branch_target if instruction.op0_kind == OpKind.NEAR_BRANCH64 else None
+    return instruction.near_branch_target if instruction.op0_kind == iced.OpKind.NEAR_BRANCH64 else None
 
 
-def reachable(read: ReadCode, entry: int, within: range) -> Iterator[Instruction]:
+def reachable(read: ReadCode, entry: int, within: range) -> Iterator[iced.Instruction]:
     """The instructions in `within` that direct jumps reach from `entry`, up to a limit."""
     seen: set[int] = set()
     starts = [entry]
@@ -60,21 +62,24 @@ def reachable(read: ReadCode, entry: int, within: range) -> Iterator[Instruction
 
 def reads_return_address(read: ReadCode, entry: int) -> bool:
     """Whether the code up to the first branch or call takes the return address from its place on the stack."""
-    above = {Register.RSP: 0}  # how far the return address lies above each register that points into the stack
+    above = {iced.Register.RSP: 0}  # how far the return address lies above each register that points into the stack
     for count, instruction in enumerate(decode(read, entry)):
-        if instruction.flow_control != FlowControl.NEXT or count > 64:
+        if instruction.flow_control != iced.FlowControl.NEXT or count > 64:
             return False
         mnemonic, written = instruction.mnemonic, instruction.op0_register
+        has_immediate = instruction.op1_kind not in (iced.OpKind.REGISTER, iced.OpKind.MEMORY)
         addressed = above.get(instruction.memory_base) == _signed(instruction.memory_displacement)
-        if (addressed and not instruction.memory_index) or (mnemonic == Mnemonic.POP and not above[Register.RSP]):
+        if (addressed and not instruction.memory_index) or (
+            mnemonic == iced.Mnemonic.POP and not above[iced.Register.RSP]
+        ):
             return True
-        above[Register.RSP] -= instruction.stack_pointer_increment
-        if mnemonic == Mnemonic.MOV and written and instruction.op1_register in above:
+        above[iced.Register.RSP] -= instruction.stack_pointer_increment
+        if mnemonic == iced.Mnemonic.MOV and written and instruction.op1_register in above:
             above[written] = above[instruction.op1_register]
-        elif mnemonic == Mnemonic.SUB and written in above and instruction.op1_kind not in _NOT_IMMEDIATE:
+        elif mnemonic == iced.Mnemonic.SUB and written in above and has_immediate:
             above[written] += _signed(instruction.immediate(1))
-        elif written in above and mnemonic not in (Mnemonic.PUSH, Mnemonic.CMP, Mnemonic.TEST):
-            if written == Register.RSP:
+        elif written in above and mnemonic not in (iced.Mnemonic.PUSH, iced.Mnemonic.CMP, iced.Mnemonic.TEST):
+            if written == iced.Register.RSP:
                 return False
             del above[written]
     return False
@@ -84,7 +89,7 @@ def _signed(value: int) -> int:
     return value - (value >> 63 << 64)
 
 
-def possible_branches(code: bytes, address: int) -> "tuple[np.ndarray, np.ndarray]":
+def possible_branches(code: bytes, address: int) -> tuple[np.ndarray, np.ndarray]:
     """Sources and targets of all that looks like a 32-bit jump or call, though it may lie inside an instruction."""
     import numpy as np
 

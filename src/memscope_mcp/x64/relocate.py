@@ -1,16 +1,15 @@
 """Moves the first instructions of a function elsewhere, so that a jump can take their place."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
-from iced_x86 import BlockEncoder, FlowControl, Instruction, Mnemonic, Register
-from iced_x86 import Code as Opcode
-
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.x64 import iced
 from memscope_mcp.x64.assembler import assemble
 from memscope_mcp.x64.flow import ReadCode, decode, ends_flow
 
 JUMP_SIZE = 5
-_PADDING = (Mnemonic.INT3, Mnemonic.NOP)
 
 
 class Relocated(NamedTuple):
@@ -26,17 +25,17 @@ def jump(source: int, target: int) -> bytes:
     return assemble("jmp target", source, {"target": target}).code
 
 
-def displaced(read: ReadCode, entry: int) -> list[Instruction]:
+def displaced(read: ReadCode, entry: int) -> list[iced.Instruction]:
     """The instructions that the jump would cover. If the function is shorter, only padding may follow it."""
-    covered: list[Instruction] = []
+    covered: list[iced.Instruction] = []
     for instruction in decode(read, entry):
         offset = instruction.ip - entry
         if covered and ends_flow(covered[-1]):
-            if instruction.mnemonic not in _PADDING:
+            if instruction.mnemonic not in (iced.Mnemonic.INT3, iced.Mnemonic.NOP):
                 raise unsafe(f"its code ends after {offset} bytes with no padding, and a hook needs {JUMP_SIZE}")
         elif instruction.is_invalid:
             raise unsafe(f"the bytes at +{offset} are no instruction")
-        elif instruction.mnemonic == Mnemonic.INT3:
+        elif instruction.mnemonic == iced.Mnemonic.INT3:
             raise unsafe(f"there is a breakpoint or padding at +{offset}")
         elif _is_call(instruction) and offset + instruction.len < JUMP_SIZE:
             raise unsafe(f"the call at +{offset} would return into the patch")
@@ -47,12 +46,12 @@ def displaced(read: ReadCode, entry: int) -> list[Instruction]:
     return covered
 
 
-def needs_false_return(instructions: list[Instruction]) -> bool:
+def needs_false_return(instructions: list[iced.Instruction]) -> bool:
     """Whether moving them turns a call into a push and a jump, which a shadow stack forbids."""
     return _is_call(instructions[-1])
 
 
-def relocate(instructions: list[Instruction], origin: int) -> Relocated:
+def relocate(instructions: list[iced.Instruction], origin: int) -> Relocated:
     """Code at `origin` that does what the instructions do, and then goes on in the function."""
     code, new_addresses = b"", {}
     for instruction in instructions:
@@ -69,28 +68,28 @@ def relocate(instructions: list[Instruction], origin: int) -> Relocated:
     return Relocated(code, new_addresses)
 
 
-def _is_call(instruction: Instruction) -> bool:
-    is_system_call = instruction.mnemonic == Mnemonic.SYSCALL
-    return instruction.flow_control in (FlowControl.CALL, FlowControl.INDIRECT_CALL) and not is_system_call
+def _is_call(instruction: iced.Instruction) -> bool:
+    is_system_call = instruction.mnemonic == iced.Mnemonic.SYSCALL
+    return instruction.flow_control in (iced.FlowControl.CALL, iced.FlowControl.INDIRECT_CALL) and not is_system_call
 
 
 def _int32(value: int) -> int:
     return (value + 0x80000000) % 0x100000000 - 0x80000000
 
 
-def _as_jump(call: Instruction) -> Instruction:
+def _as_jump(call: iced.Instruction) -> iced.Instruction:
     if not call.is_call_near and not call.is_call_near_indirect:
         raise unsafe(f"`{call}` cannot be moved")
     instruction = call.copy()
-    instruction.code = Opcode.JMP_REL32_64 if call.is_call_near else Opcode.JMP_RM64
-    if instruction.memory_base == Register.RSP:
+    instruction.code = iced.Code.JMP_REL32_64 if call.is_call_near else iced.Code.JMP_RM64
+    if instruction.memory_base == iced.Register.RSP:
         instruction.memory_displacement = (instruction.memory_displacement + 8) % (1 << 64)
         instruction.memory_displ_size = 1
     return instruction
 
 
-def _encoded(instruction: Instruction, address: int) -> bytes:
-    encoder = BlockEncoder(64)
+def _encoded(instruction: iced.Instruction, address: int) -> bytes:
+    encoder = iced.BlockEncoder(64)
     encoder.add(instruction)
     try:
         return bytes(encoder.encode(address))
