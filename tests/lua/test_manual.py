@@ -28,9 +28,17 @@ class Game:
         fields = (731, 1.5, player + 0x10, b"Alice", "Chief".encode("utf-16-le"), *range(1, 17), 2.5)
         self.bytes = struct.pack("<ifQ16s16s16fd", *fields)
         child.poke(child.own_symbol("current_player"), struct.pack("<Q", player))
-        child.poke(child.own_symbol("server_socket"), struct.pack("<Q", Workloads(child).run("listen_on_loopback", 4)))
 
     def run(self, script):
+        if "server_socket" not in script:
+            return self._run(script)
+        # In a process of its own: the libraries that sockets need hold numbers that look like pointers to the player.
+        with Child(self.child.path) as child:
+            socket = Workloads(child).run("listen_on_loopback", 4)
+            child.poke(child.own_symbol("server_socket"), struct.pack("<Q", socket))
+            return Game(self.server, child)._run(script)
+
+    def _run(self, script):
         self.child.poke(self.player, self.bytes)
         self.server.ok("attach", pid=self.child.pid)
         script = script.replace("1234)", f"{self.child.pid})").replace(" 1234", f" {self.child.pid}")

@@ -55,6 +55,10 @@ class Collector:
         self._runtime = runtime
         threading.Thread(target=self._keep_collecting, name="hook collector", daemon=True).start()
 
+    @property
+    def has_stopped(self) -> bool:
+        return self._stopping.is_set()
+
     def stop(self) -> None:
         self._stopping.set()
         self._finish(list(self._running), UNFINISHED)

@@ -149,7 +149,7 @@ class Traces:
         return self._hooks.installed.get(trace.hook.address) is trace.hook
 
     def _is_active(self, trace: Trace) -> bool:
-        return self._is_installed(trace) and self._hooks.attachment.target.alive()
+        return self._is_installed(trace) and not self._hooks.collector.has_stopped
 
     def _find(self, trace_id: int) -> Trace:
         if trace := self.by_id.get(trace_id):
