@@ -15,7 +15,6 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.hooking import arena
 from memscope_mcp.hooking.arena import Arenas, Trampoline, write_exactly
 from memscope_mcp.hooking.collector import Collector
-from memscope_mcp.hooking.patching import stopped
 from memscope_mcp.hooking.plan import Plan
 from memscope_mcp.hooking.ring import CONTROL_SIZE, Ring
 from memscope_mcp.hooking.runtime import LinuxRuntime, Runtime, WindowsRuntime
@@ -94,6 +93,9 @@ class Hooks:
                 if trampoline.function not in self.installed and self._is_patched(trampoline):
                     *_, pid, name = _STATE.unpack(read_prefix(self._target, trampoline.state, 64).ljust(_STATE.size))
                     self._enlist(Hook(self.next_id, name.rstrip(b"\0").decode(errors="ignore"), trampoline, pid))
+
+    def is_installed(self, hook: Hook) -> bool:
+        return self.installed.get(hook.address) is hook
 
     def forget_vanished(self, hooks: Iterable[Hook]) -> None:
         """Those whose module was unloaded, or whose jump something else has overwritten."""
@@ -175,7 +177,7 @@ class Hooks:
             raise self._refusal(site.address, error) from None
         tag = secrets.randbits(31) + 1  # not the id, which a straggler of an earlier attachment may carry too
         hook = Hook(self.next_id, request.name, trampoline, os.getpid(), store, tag, moved, entry_only)
-        with stopped(self.attachment) as threads:
+        with self.attachment.stop_threads() as threads:
             if read_prefix(self._target, site.address, len(moved)) != moved:
                 raise self._refusal(site.address, unsafe("its code has changed meanwhile"))
             name = request.name.encode(errors="replace")
@@ -192,7 +194,7 @@ class Hooks:
         """All in one stop. Calls that are under way go on, and their returns are still recorded."""
         hooks, rings = list(hooks), list(rings)
         if (hooks or rings) and self._target.alive():
-            with stopped(self.attachment):
+            with self.attachment.stop_threads():
                 for hook in hooks:
                     if self._is_patched(trampoline := hook.trampoline):
                         self._write_code(hook.address, trampoline.original, jump(hook.address, trampoline.entry))
@@ -280,6 +282,5 @@ class Hooks:
     def _refusal(self, address: int, error: MemscopeError) -> MemscopeError:
         if error.error not in (Code.UNSAFE_PATCH, Code.INVALID_IMAGE):
             return error
-        libraries = self.attachment.libraries
-        place = libraries.images.symbol_at(address) or libraries.modules.describe(address)
+        place = self.attachment.libraries.describe(address)
         return unsafe(f"Cannot hook {place}: {error.detail.rstrip('.')}. Its code is untouched.")

@@ -1,12 +1,9 @@
 """Changes code while every thread of the target is stopped."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.target import StoppedThread, read_prefix
 from memscope_mcp.x64.flow import decode
@@ -15,19 +12,13 @@ _PATIENCE_SECONDS = 2.0
 _STACK_SEARCHED = 256 << 10
 
 
-@contextmanager
-def stopped(attachment: Attachment) -> Iterator[Sequence[StoppedThread]]:
-    with attachment.control.stop_threads(attachment.libraries) as threads:
-        yield threads
-
-
 def patch(lease: Lease, address: int, data: bytes) -> None:
     """Waits for a moment at which no thread is inside the bytes, or about to return into a new instruction's middle."""
     lease.attachment.check_changeable()
     lease.check_writable(address, len(data), forced=True)
     give_up = time.monotonic() + _PATIENCE_SECONDS
     while True:
-        with stopped(lease.attachment) as threads:
+        with lease.attachment.stop_threads() as threads:
             old = read_prefix(lease.target, address, len(data))
             changed = [
                 address + index for index, (before, after) in enumerate(zip(old, data, strict=False)) if before != after

@@ -22,6 +22,7 @@ _CLOSED = 1 << 63
 # The reader says how far it has come in one byte, because a longer write from outside need not be atomic.
 BLOCKS = 128
 BLOCKS_FOR_ENTRIES = 96  # the rest is for the returns of calls that have been let in
+BURST_ROOM = 23 << 20  # what a ring of 32 MiB has for entries
 _CHUNK = 1 << 20
 
 

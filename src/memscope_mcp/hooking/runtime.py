@@ -16,7 +16,7 @@ from memscope_mcp.x64.assembler import Program, assemble
 
 _MAGIC = OWN_MARK + b" runtime"
 _HEADER = struct.Struct("<16sQQ32x")  # then the two numbers from which the platform's routines are made
-_SYS_GETTID, _SYS_MEMFD_CREATE, _MFD_CLOEXEC, _RTLD_NOW = 186, 319, 1, 2
+_SYS_MEMFD_CREATE, _MFD_CLOEXEC, _RTLD_NOW = 319, 1, 2
 
 
 class Runtime(ABC):
@@ -91,7 +91,7 @@ class LinuxRuntime(Runtime):
         file, tid, path = EarlierResult(0), EarlierResult(1), self._attachment.allocate(PAGE_SIZE)
         calls = [
             Call(syscall, (_SYS_MEMFD_CREATE, OWN_MARK + b"-hooks\0", _MFD_CLOEXEC)),
-            Call(syscall, (_SYS_GETTID,)),
+            Call(syscall, (linux.SYS_GETTID,)),
             Call(write, (file, image, len(image))),
             # The loader knows a library by its path, so take one that the program will never use.
             Call(snprintf, (path, 99, b"/proc/self/task/%d/fd/%d\0", tid, file)),

@@ -10,6 +10,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.hooking.hooks import Hook, Hooks, Request
 from memscope_mcp.hooking.plan import Plan
 from memscope_mcp.hooking.records import Copied, Recorded, captured_by, largest_record
+from memscope_mcp.hooking.ring import BURST_ROOM
 from memscope_mcp.hooking.ring_spec import RingSpec, parse_spec
 from memscope_mcp.hooking.store import Budget, Store
 from memscope_mcp.session.lease import Lease
@@ -20,7 +21,6 @@ from memscope_mcp.values.types import byte_string
 _ENTRY_HEADER_SIZE = 80  # as 0.4.0 counts an entry
 _RECORD_OVERHEAD = 256
 _LEAST_ROOM = 64 << 10  # for calls that are under way, which do not count as entries yet
-_BURST_ROOM = 23 << 20
 _FIXED = struct.Struct("<16xI4xQQ8x4Q")  # of an entry's record: thread, CPU ticks, caller, and four arguments
 _RESULT = struct.Struct("<24xi")
 _MARKER = bytes(_FIXED.size)
@@ -45,7 +45,7 @@ class SharedRing:
         record_size = -(-max_data_size // 8) * 8 + _RECORD_OVERHEAD
         self._hooks = hooks
         self._ring = hooks.new_ring(
-            lease, max(entry_count * record_size, _LEAST_ROOM, min(backlog, _BURST_ROOM)), record_size
+            lease, max(entry_count * record_size, _LEAST_ROOM, min(backlog, BURST_ROOM)), record_size
         )
         self._store = Store(Budget(2 * backlog) if backlog > 0 else entry_count)
         self._record_size = record_size
@@ -125,7 +125,7 @@ class SharedRing:
         tids, timestamps, callers, *arguments = map(list, fixed)
         hooks = {tag: self._known[tag][0] for tag in set(tags) if tag}
         ids = {tag: hook.id for tag, hook in hooks.items()}
-        names = {tag: hook.name for tag, hook in hooks.items() if self._hooks.installed.get(hook.address) is hook}
+        names = {tag: hook.name for tag, hook in hooks.items() if self._hooks.is_installed(hook)}
         places = {caller: hex_address(caller) for caller in set(callers)}
         values: dict[str, list[Any]] = {
             "sequence": list(sequences),

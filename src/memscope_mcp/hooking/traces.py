@@ -10,10 +10,10 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.hooking.hooks import Hook, Hooks, Request
 from memscope_mcp.hooking.plan import Argument, Plan, Result, String
 from memscope_mcp.hooking.records import RETURN, Copied, Recorded, copies_in
-from memscope_mcp.hooking.ring import Ring
+from memscope_mcp.hooking.ring import BURST_ROOM, Ring
 from memscope_mcp.hooking.store import Budget, Store
 from memscope_mcp.session.lease import Lease
-from memscope_mcp.settings import MIB, Limit
+from memscope_mcp.settings import Limit
 from memscope_mcp.values.columns import Columns
 from memscope_mcp.values.native import NativeType, is_floating, register_format
 from memscope_mcp.values.types import Text
@@ -21,7 +21,6 @@ from memscope_mcp.values.types import Text
 MAX_ARGUMENTS = 32
 MAX_TEXT = 16384
 _VANISHED = "The hook is gone, and later calls were not seen: its module was unloaded, or its code overwritten."
-_RING_ROOM = 23 * MIB
 _LARGEST_RECORD = (MAX_ARGUMENTS + 1) * (2 * MAX_TEXT + 32)
 
 
@@ -111,7 +110,7 @@ class Traces:
         request = Request(address, "trace", plan, intercept_return)
         site = hooks.examine(lease, request)
         self._forget_old_rows()
-        self._ring = self._ring or hooks.new_ring(lease, _RING_ROOM, _LARGEST_RECORD)
+        self._ring = self._ring or hooks.new_ring(lease, BURST_ROOM, _LARGEST_RECORD)
         store = Store(self._budget)
         hook = hooks.install(lease, request, site, self._ring, store)
         self.by_id[hook.id] = Trace(hook, store, arguments, result, plan, max_text)
@@ -120,9 +119,9 @@ class Traces:
     def read(self, trace_id: int, limit: int, most_bytes: int) -> dict[str, Any]:
         """It stops early once the rows' bytes pass `most_bytes`."""
         trace, collector = self._find(trace_id), self._hooks.collector
-        self._hooks.forget_vanished([trace.hook] if self._is_installed(trace) else [])
+        self._hooks.forget_vanished([trace.hook] if self._hooks.is_installed(trace.hook) else [])
         collector.collect()
-        rows = trace.rows(trace.store.take(limit, most_bytes), self._place)
+        rows = trace.rows(trace.store.take(limit, most_bytes), self._hooks.attachment.libraries.describe)
         trace.store.losses.clear()
         self._hooks.update_gates()
         dropped = self._hooks.dropped(trace.store) - trace.reported_drops
@@ -138,18 +137,11 @@ class Traces:
 
     def stop(self, trace_id: int) -> None:
         trace = self._find(trace_id)
-        if self._is_installed(trace):
+        if self._hooks.is_installed(trace.hook):
             self._hooks.remove([trace.hook])
 
-    def _place(self, address: int) -> str:
-        libraries = self._hooks.attachment.libraries
-        return libraries.images.symbol_at(address) or libraries.modules.describe(address)
-
-    def _is_installed(self, trace: Trace) -> bool:
-        return self._hooks.installed.get(trace.hook.address) is trace.hook
-
     def _is_active(self, trace: Trace) -> bool:
-        return self._is_installed(trace) and not self._hooks.collector.has_stopped
+        return self._hooks.is_installed(trace.hook) and not self._hooks.collector.has_stopped
 
     def _find(self, trace_id: int) -> Trace:
         if trace := self.by_id.get(trace_id):
@@ -159,7 +151,9 @@ class Traces:
 
     def _forget_old_rows(self) -> None:
         """Stopped traces may keep a quarter of the budget. What goes, oldest first, counts as dropped."""
-        stopped = [trace.store for trace in self.by_id.values() if trace.store and not self._is_installed(trace)]
+        stopped = [
+            trace.store for trace in self.by_id.values() if trace.store and not self._hooks.is_installed(trace.hook)
+        ]
         excess = sum(store.size for store in stopped) - self._budget.size // 4
         while excess > 0:
             store = stopped.pop(0)

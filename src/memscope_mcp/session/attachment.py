@@ -1,8 +1,8 @@
 """One opened target, and what the server has put into it."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 
 from memscope_mcp.address import hex_address
@@ -10,7 +10,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.libraries import LoadedLibraries
 from memscope_mcp.session.near import places_near
 from memscope_mcp.session.pages import region_at
-from memscope_mcp.target import USER_SPACE_END, Control, RemoteThread, Target
+from memscope_mcp.target import USER_SPACE_END, Control, RemoteThread, StoppedThread, Target
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,9 @@ class Attachment:
 
     def check_changeable(self) -> None:
         _ = self.control
+
+    def stop_threads(self) -> AbstractContextManager[Sequence[StoppedThread]]:
+        return self.control.stop_threads(self.libraries)
 
     def at_close(self, key: str, action: Callable[[], object]) -> None:
         """Run `action` when the attachment ends, newest first, and once however often its key is given."""

@@ -49,6 +49,9 @@ class LoadedLibraries:
                     return read_prefix(self._target, region.start, len(OWN_MARK)) != OWN_MARK
         return False
 
+    def describe(self, address: int) -> str:
+        return self.images.symbol_at(address) or self.modules.describe(address)
+
     def system_modules(self) -> list[Module]:
         found = [module for module in self.modules.ordered_by_base if _SYSTEM.fullmatch(module.normalized_name)]
         return sorted(found, key=lambda module: module.normalized_name)

@@ -93,8 +93,8 @@ class LinuxControl:
             raise MemscopeError(Code.THREAD_FAILED, f"Cannot start a thread: {error.strerror}.") from None
 
     def has_shadow_stack(self) -> bool:
-        status = procfs.read_file(procfs.living_task(self._target.identity.process.pid), "status") or b""
-        return b"shstk" in status.partition(b"\nx86_Thread_features:")[2].partition(b"\n")[0]
+        task = procfs.living_task(self._target.identity.process.pid)
+        return b"shstk" in procfs.status_words(task, "x86_Thread_features")
 
     def thread_id_offset(self) -> int | None:
         with self.stop_threads() as threads:

@@ -56,16 +56,20 @@ def stat(pid: int) -> Stat | None:
     )
 
 
+def status_words(pid: int, field: str) -> list[bytes]:
+    """A line of `status`, or nothing if there is none."""
+    _, found, rest = (read_file(pid, "status") or b"").rpartition(f"\n{field}:".encode())
+    return rest.partition(b"\n")[0].split() if found else []
+
+
 def status_number(pid: int, field: str) -> int:
     """A numeric line of `status`, or 0 if there is none."""
-    _, found, rest = (read_file(pid, "status") or b"").rpartition(f"\n{field}:".encode())
-    return int(rest.split(maxsplit=1)[0]) if found else 0
+    return int(words[0]) if (words := status_words(pid, field)) else 0
 
 
 def own_id(tid: int) -> int:
     """The id by which a thread knows itself, which differs inside a container."""
-    line = (read_file(tid, "status") or b"").rpartition(b"\nNSpid:")[2].partition(b"\n")[0].split()
-    return int(line[-1]) if line and line[-1].isdigit() else tid
+    return int(words[-1]) if (words := status_words(tid, "NSpid")) else tid
 
 
 def tasks(pid: int) -> list[int]:

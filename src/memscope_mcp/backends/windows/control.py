@@ -8,7 +8,7 @@ from ctypes import byref, c_uint32
 from memscope_mcp.address import hex_address
 from memscope_mcp.backends.windows.freeze import FrozenThread, frozen
 from memscope_mcp.backends.windows.guardian import BLOCK_SIZE, Guardian
-from memscope_mcp.backends.windows.handle import ProcessHandle
+from memscope_mcp.backends.windows.handle import EXIT_GRACE_MS, ProcessHandle
 from memscope_mcp.backends.windows.threads import WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.target import EXECUTABLE, WRITABLE, Libraries, Protection, Target, target_exited
@@ -16,7 +16,6 @@ from memscope_mcp.target import EXECUTABLE, WRITABLE, Libraries, Protection, Tar
 _MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
 _USER_SHADOW_STACK_POLICY = 15
 _GUARDIAN_IDLE_SECONDS = 0.3
-_EXIT_GRACE_MS = 100
 _THREAD_ID_IN_TEB = 0x48
 
 
@@ -37,7 +36,6 @@ class WindowsControl:
         self._handle = handle
         self._win32 = handle.win32
         self._target = target
-        self._on_remap = target.expect_changes
         self._threads = WindowsThreads(handle.win32)
         self._guardian: Guardian | None = None
         self._guardian_block = 0
@@ -64,19 +62,19 @@ class WindowsControl:
         if not self._win32.VirtualFreeEx(self._handle.value, address, 0, _MEM_RELEASE):
             error = self._win32.error("VirtualFreeEx")
             raise MemscopeError(Code.ALLOCATION_FAILED, f"Cannot free {hex_address(address)}: {error}.")
-        self._on_remap()
+        self._target.expect_changes()
 
     def protect(self, address: int, size: int, protection: int) -> None:
         if not self._win32.VirtualProtectEx(self._handle.value, address, size, protection, byref(c_uint32())):
             error = self._win32.error("VirtualProtectEx")
             raise MemscopeError(Code.WRITE_ERROR, f"Cannot change the protection at {hex_address(address)}: {error}.")
-        self._on_remap()
+        self._target.expect_changes()
 
     def read_back(self, address: int, size: int) -> bytes:
         # Without VirtualQueryEx, which under Wine never returns if the process is killed meanwhile.
         if self._handle.read_into(address, buffer := memoryview(bytearray(size))):
             return bytes(buffer)
-        if not self._handle.running(_EXIT_GRACE_MS):
+        if not self._handle.running(EXIT_GRACE_MS):
             raise target_exited(self._target.identity.process)
         raise MemscopeError(Code.READ_ERROR, f"Our memory at {hex_address(address)} has gone.")
 

@@ -6,12 +6,12 @@ from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Self
 
 from memscope_mcp.backends.windows import api
-from memscope_mcp.backends.windows.api import Win32
+from memscope_mcp.backends.windows.api import STILL_ACTIVE, Win32
 
 QUERY_LIMITED = 0x1000
 READ_ACCESS = 0x100000 | 0x400 | 0x10  # SYNCHRONIZE, QUERY_INFORMATION, VM_READ
 WRITE_ACCESS = READ_ACCESS | 0x20 | 0x8 | 0x2 | 0x40  # VM_WRITE, VM_OPERATION, CREATE_THREAD, DUP_HANDLE
-_STILL_ACTIVE = 259
+EXIT_GRACE_MS = 100  # a process refuses requests a moment before it counts as ended
 _WAIT_TIMEOUT = 258
 
 
@@ -36,7 +36,7 @@ class ProcessHandle:
     def running(self, wait_ms: int = 0) -> bool:
         """The exit code is set before the handle is signalled, but 259 is a possible exit code: ask both."""
         code = c_uint32()
-        if not self.win32.GetExitCodeProcess(self.value, byref(code)) or code.value != _STILL_ACTIVE:
+        if not self.win32.GetExitCodeProcess(self.value, byref(code)) or code.value != STILL_ACTIVE:
             return False
         return bool(self.win32.WaitForSingleObject(self.value, wait_ms) == _WAIT_TIMEOUT)
 

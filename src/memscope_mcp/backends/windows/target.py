@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 from memscope_mcp.backends.windows import api, toolhelp
 from memscope_mcp.backends.windows.api import Win32Error
 from memscope_mcp.backends.windows.control import WindowsControl
-from memscope_mcp.backends.windows.handle import ProcessHandle
+from memscope_mcp.backends.windows.handle import EXIT_GRACE_MS, ProcessHandle
 from memscope_mcp.backends.windows.peb import Peb
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.formats.api_sets import MAX_SIZE, find_host
@@ -35,7 +35,6 @@ from memscope_mcp.target import (
 
 _MEM_COMMIT, _MEM_FREE = 0x1000, 0x10000
 _TYPES = {0x1000000: MemoryType.IMAGE, 0x40000: MemoryType.MAPPED}
-_EXIT_GRACE_MS = 100
 # A query costs by the size of its region. Trusting it for this multiple of its cost keeps queries to 5% of the time.
 _TRUST_FACTOR = 20
 _MAX_TRUST_SECONDS = 0.05
@@ -160,7 +159,7 @@ class WindowsTarget:
             if error.code == api.ERROR_INVALID_PARAMETER:  # above the highest address that the process can use
                 self._check_alive()
                 return USER_SPACE_END, None
-            self._check_alive(_EXIT_GRACE_MS)  # a process refuses queries a moment before it counts as ended
+            self._check_alive(EXIT_GRACE_MS)
             unknown = Region(address, USER_SPACE_END, Protection.PAGE_NOACCESS, MemoryType.PRIVATE, State.UNKNOWN)
             return USER_SPACE_END, unknown
         end = found.base + found.size

@@ -5,11 +5,10 @@ import struct
 from collections.abc import Iterable
 from contextlib import suppress
 
-from memscope_mcp.backends.windows.api import ERROR_INVALID_PARAMETER, Win32
+from memscope_mcp.backends.windows.api import ERROR_INVALID_PARAMETER, STILL_ACTIVE, Win32
 from memscope_mcp.target import SuspendedThread, Target
 
 _ACCESS = 0x2 | 0x8 | 0x10 | 0x40  # SUSPEND_RESUME, GET_CONTEXT, SET_CONTEXT, QUERY_INFORMATION
-_STILL_ACTIVE = 259
 _FAILED = 0xFFFFFFFF
 _CONTEXT_SIZE, _FLAGS_OFFSET, _RSP_OFFSET, _RIP_OFFSET, _CONTEXT_CONTROL = 1232, 0x30, 0x98, 0xF8, 0x100001
 
@@ -89,9 +88,9 @@ class WindowsThreads:
         return None
 
     def _is_running(self, handle: int) -> bool:
-        code = ctypes.c_uint32(_STILL_ACTIVE)
+        code = ctypes.c_uint32(STILL_ACTIVE)
         self._win32.GetExitCodeThread(handle, ctypes.byref(code))
-        return code.value == _STILL_ACTIVE
+        return code.value == STILL_ACTIVE
 
     def _context(self, handle: int) -> "ctypes.Array[ctypes.c_char]":
         storage = ctypes.create_string_buffer(_CONTEXT_SIZE + 16)

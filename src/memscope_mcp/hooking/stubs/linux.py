@@ -29,11 +29,11 @@ pushed:
     jmp [stub+{STUB_DATA + 8}]
 """
 _CARRIED = (frame.ON_RETURN, frame.STAMP, *frame.KEPT)
-_SYS_GETTID, _SYS_PROCESS_VM_READV = 186, 310
+SYS_GETTID, _SYS_PROCESS_VM_READV = 186, 310
 
 
 def thread_id(offset: int | None) -> str:
-    return f"mov eax, {_SYS_GETTID}\nsyscall" if offset is None else f"mov eax, fs:[{offset}]"
+    return f"mov eax, {SYS_GETTID}\nsyscall" if offset is None else f"mov eax, fs:[{offset}]"
 
 
 def routines(stubs: int, thread_id_offset: int | None) -> str:
