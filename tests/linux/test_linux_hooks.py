@@ -105,6 +105,24 @@ def test_a_thread_in_a_long_write_is_not_borrowed(server, work, child):
     assert int(child.answer(), 16) == 1 << 20
 
 
+def test_a_thread_that_was_stopped_in_a_write_can_be_borrowed(server, work, child):
+    labels = work.code("""
+        write_much:
+            mov eax, 1
+            mov edi, 1
+            lea rsi, [data]
+            mov edx, 4096
+            syscall
+            jmp write_much
+    """)
+    child.send("run", labels["write_much"])  # until its pipe is full
+    while procfs.stat(child.pid).state != "S" or not procfs.read_file(child.pid, "syscall").startswith(b"1 "):
+        time.sleep(0.01)
+    os.kill(child.pid, signal.SIGSTOP)
+    os.waitpid(child.pid, os.WUNTRACED)
+    assert server.lua("return free(alloc(8))") is True
+
+
 def test_a_thread_that_ends_inside_a_hook_runs_its_destructors(server, work):
     server.lua(f"traceFunction({work['end_thread']})")
     assert work.run("drive_end_thread") == 1

@@ -78,7 +78,9 @@ class Borrower:
             raise target_exited(self._target.identity.process)
         tasks = procfs.tasks(self._target.identity.process.pid)[:64]
         states = {tid: stat.state for tid in tasks if (stat := procfs.stat(tid)) and stat.state not in "ZXD"}
-        return sorted((tid for tid in states if not _is_transferring(tid)), key=lambda tid: states[tid] != "S")
+        # A stopped thread also shows its last system call, but that has ended already.
+        free = (tid for tid, state in states.items() if state != "S" or not _is_transferring(tid))
+        return sorted(free, key=lambda tid: states[tid] != "S")
 
     def _attempt(self, tid: int, errand: Errand, give_up: float) -> Registers | None:
         _refuse_if_sandboxed(tid)
