@@ -26,9 +26,12 @@ def demo(only: str | None, arguments: list[str]) -> int:
 
 def test(only: str | None, arguments: list[str]) -> int:
     """run the tests natively and under Wine; other arguments go to pytest"""
-    first, *others = platforms = _platforms(only, "test")
+    platforms = _platforms(only, "test")
     for platform in platforms:
         programs.build(platform.system)
+    if platforms[-1].system != sys.platform and set(arguments) <= {"-q", "-v", "-x"}:
+        platforms += _halves(platforms.pop())
+    first, *others = platforms
     if sys.platform == "linux":
         system_program(("tshark",), "tshark")
     command = ("-m", "pytest", *arguments)
@@ -93,9 +96,21 @@ def _platforms(only: str | None, *groups: str) -> list[Platform]:
     return platforms
 
 
+def _halves(whole: Platform) -> list[Platform]:
+    """One Wine run mostly waits for its prefix's server, and so leaves a core idle."""
+    wine.prepare_prefix(wine.SECOND_PREFIX)
+    return [
+        whole._replace(
+            title=f"{whole.title}, half {half}",
+            environment={**wine.environment(prefix), "MEMSCOPE_TEST_HALF": str(half)},
+        )
+        for half, prefix in enumerate((wine.PREFIX, wine.SECOND_PREFIX), 1)
+    ]
+
+
 def _start(platform: Platform, *arguments: str) -> "subprocess.Popen[bytes]":
     if platform.system != sys.platform:
-        wine.wake()
+        wine.wake(platform.environment)
     # Pipes for all three streams: Wine gives a Windows program no usable handle for a file or a terminal.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     environment = {**platform.environment, "PYTHONUNBUFFERED": "1"}

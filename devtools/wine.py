@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from devtools import native, programs
@@ -14,6 +15,7 @@ PYTHON_HOME = DEV / "windows-python"
 SITE = PYTHON_HOME / "Lib" / "site-packages"
 # A prefix has one single-threaded server, so runs in parallel each need their own.
 PREFIX = Path(os.environ.get("MEMSCOPE_WINE_PREFIX") or DEV / "wine-prefix").resolve()
+SECOND_PREFIX = PREFIX.with_name(PREFIX.name + "-2")
 _FOR_WINDOWS = ("--python-platform", "x86_64-pc-windows-msvc", "--python-version", "3.11")
 
 
@@ -21,10 +23,10 @@ def available() -> bool:
     return sys.platform == "linux" and platform.machine() == "x86_64"
 
 
-def environment() -> dict[str, str]:
+def environment(prefix: Path = PREFIX) -> dict[str, str]:
     return {
         **os.environ,
-        "WINEPREFIX": str(PREFIX),
+        "WINEPREFIX": str(prefix),
         "WINEDEBUG": "-all",
         # No debugger on a crash; Microsoft's C runtime for NumPy; no offer to download Mono or Gecko.
         "WINEDLLOVERRIDES": "winedbg.exe=d;ucrtbase=n,b;mscoree=d;mshtml=d",
@@ -36,10 +38,10 @@ def python() -> list[str]:
     return [*_launcher(), str(PYTHON_HOME / "python.exe")]
 
 
-def wake() -> None:
+def wake(environment: Mapping[str, str]) -> None:
     """Starts the prefix's own processes, which would otherwise keep the next program's pipes and write to them."""
     nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    subprocess.run([*_launcher(), "cmd", "/c", "exit"], env=environment(), **nowhere)
+    subprocess.run([*_launcher(), "cmd", "/c", "exit"], env=environment, **nowhere)
 
 
 def windows_path(path: Path) -> str:
@@ -51,9 +53,13 @@ def prepare() -> None:
     installer = Path(__file__).with_name("windows_python.py")
     once("Windows CPython", PYTHON_HOME / "stamp", (installer,), lambda: _install_python(installer))
     once("the Windows wheels", SITE / "stamp", PROJECT_FILES, _install_wheels)
+    prepare_prefix(PREFIX)
+
+
+def prepare_prefix(prefix: Path) -> None:
     shim = Path(__file__).with_name("process_prng.c")
     _wine()
-    once("a Wine prefix", PREFIX / "stamp", (shim,), lambda: _create_prefix(shim))
+    once("a Wine prefix", prefix / "stamp", (shim,), lambda: _create_prefix(prefix, shim))
 
 
 def prepare_peer(requirement: str) -> Path:
@@ -83,7 +89,7 @@ def _install_wheels() -> None:
     (SITE / "memscope_mcp.pth").write_text(os.path.relpath(ROOT / "src", SITE) + "\n")
 
 
-def _create_prefix(shim: Path) -> None:
-    run(*_launcher(), "winecfg", "-v", "win10", env=environment())
-    library = PREFIX / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
+def _create_prefix(prefix: Path, shim: Path) -> None:
+    run(*_launcher(), "winecfg", "-v", "win10", env=environment(prefix))
+    library = prefix / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
     run(*programs.compiler("win32"), "-shared", shim, "-o", library, "-ladvapi32")

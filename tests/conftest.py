@@ -1,3 +1,4 @@
+import os
 import platform
 import secrets
 import sys
@@ -23,6 +24,14 @@ collect_ignore = ["linux" if sys.platform == "win32" else "windows"]
 def pytest_sessionstart():
     if not TARGET.exists():
         pytest.exit("The test programs are not built. Run: python dev.py test", returncode=1)
+
+
+def pytest_collection_modifyitems(config, items):
+    """`dev.py test` gives every other file to each of two Wine runs."""
+    if half := os.environ.get("MEMSCOPE_TEST_HALF"):
+        own = set(sorted({item.path for item in items})[int(half) - 1 :: 2])
+        config.hook.pytest_deselected(items=[item for item in items if item.path not in own])
+        items[:] = [item for item in items if item.path in own]
 
 
 @pytest.hookimpl(wrapper=True)
