@@ -142,3 +142,14 @@ def test_an_exit_is_reported_and_not_taken_for_emptiness(target, child, use):
         use(target, block)
     assert caught.value.error is Code.TARGET_EXITED
     assert target.control.write(block, b"a") == 0
+
+
+def test_stacks(target, child):
+    on_stacks, elsewhere = [child.do("own_stack"), child.do("thread_stack")], [child.map(), child.do("world", b=1)]
+    stacks = target.stacks()
+    assert [any(start <= at < end for start, end in stacks) for at in on_stacks + elsewhere] == [
+        True,
+        True,
+        False,
+        False,
+    ]

@@ -52,7 +52,8 @@ def test_the_server_module_serves_until_its_input_ends(tmp_path):
 
 def test_demo():
     done = run("demo")
-    assert (done.returncode, "Player One" in done.stdout, "The game agrees" in done.stdout) == (0, True, True), done
+    assert (done.returncode, "Player One" in done.stdout, "stays at 999" in done.stdout) == (0, True, True), done
+    assert "The game agrees: its health is back at 731." in done.stdout
 
 
 def test_doctor_prints_a_configuration_that_works(tmp_path):

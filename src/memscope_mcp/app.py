@@ -12,10 +12,12 @@ from memscope_mcp.hooking.manager import Hooking
 from memscope_mcp.lua.engine import Engine
 from memscope_mcp.lua.saved import SavedScripts
 from memscope_mcp.lua.session_thread import SessionThread
+from memscope_mcp.memory.freezer import Freezing
 from memscope_mcp.paths import DataFolder
 from memscope_mcp.plugins.diagnostics import diagnostic
 from memscope_mcp.plugins.loader import load_plugins
 from memscope_mcp.scanning.scanner import Scanner
+from memscope_mcp.scanning.sets import Sets
 from memscope_mcp.session.debug_session import DebugSession
 from memscope_mcp.session_log import SessionLog
 from memscope_mcp.settings import Settings
@@ -39,8 +41,21 @@ class App:
         self.hooking = Hooking(self.session, caller)
         self.session.on_attach["hooks"] = self.hooking.forget_closed
         self.session.on_detach["hooks"] = lambda _alive: self.hooking.close()  # before any plugin's
+        freezing, sets = Freezing(self.session), Sets()
+        self.session.on_detach |= {"freezes": lambda _alive: freezing.close(), "sets": lambda _: sets.end_attachment()}
         self.registry = Registry(self.engine, self.session, self.hooking)
-        server = Server(self.session, self.scanner, self.engine, self.registry, folder, self.log, caller, self.hooking)
+        server = Server(
+            self.session,
+            self.scanner,
+            self.engine,
+            self.registry,
+            folder,
+            self.log,
+            caller,
+            self.hooking,
+            freezing,
+            sets,
+        )
         for extension in CORE_EXTENSIONS:
             self.registry.register(extension(server), is_core=True)
         # On the thread that will call them, since a plugin may hold something that is bound to its thread.

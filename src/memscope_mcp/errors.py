@@ -66,6 +66,13 @@ class Code(StrEnum):
     SECTION_NOT_FOUND = auto()
     TARGET_CHANGED = auto()
 
+    # Sets and files
+    INVALID_FILE = auto()
+    SET_NOT_FOUND = auto()
+    SET_STALE = auto()
+    STORAGE_FAILED = auto()
+    UNSUPPORTED_FORMAT = auto()
+
     # Calls and hooks
     ALREADY_HOOKED = auto()
     EXECUTION_FAILED = auto()

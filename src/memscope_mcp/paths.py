@@ -1,8 +1,19 @@
-"""The data folder."""
+"""The data folder, and making files that belong to the user alone."""
 
 import os
+import re
+import secrets
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
+
+from memscope_mcp.errors import Code, MemscopeError, quoted
+
+_FORBIDDEN = re.compile(r'[<>:"/\\|?*\ufdd0-\ufdef]|%[0-9a-fA-F]{2}')
+_DEVICE = re.compile(r"(CON|PRN|AUX|NUL|CLOCK\$|CONIN\$|CONOUT\$|(COM|LPT)[1-9¹²³]) *(\..*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,10 @@ class DataFolder:
     def plugins(self) -> Path:
         return self.home / "plugins"
 
+    @property
+    def spill(self) -> Path:
+        return self.home / "spill"
+
     def named(self) -> dict[str, Path]:
         folders = {"LOGS_DIR": self.logs, "SCRIPTS_DIR": self.scripts, "PLUGINS_DIR": self.plugins}
         return {"MEMSCOPE_HOME": self.home, **folders}
@@ -48,3 +63,36 @@ def make_private_folder(folder: Path) -> None:
         if folder.parent != folder:
             make_private_folder(folder.parent)
         folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def check_name(name: str) -> str:
+    """The same rules on both platforms, so that files can be copied between them."""
+    is_invisible = any(
+        unicodedata.category(letter) in ("Cc", "Cf", "Cs", "Zl", "Zp") or ord(letter) & 0xFFFE == 0xFFFE
+        for letter in name
+    )
+    for is_wrong, cause in (
+        (not name or name.endswith((".", " ")), "it is empty, or ends in a dot or a space"),
+        (len(name.encode("utf-16-le", "surrogatepass")) > 510, "it is longer than 255 characters"),
+        (_FORBIDDEN.search(name), 'it has one of < > : " / \\ | ? * or a %XX escape'),
+        (is_invisible or not unicodedata.is_normalized("NFC", name), "it has an invisible character, or is not NFC"),
+        (_DEVICE.fullmatch(name), "Windows takes it for a device"),
+    ):
+        if is_wrong:
+            raise MemscopeError(Code.INVALID_ARGUMENT, f"The name {quoted(ascii(name)[1:-1])} is refused: {cause}.")
+    return name
+
+
+@contextmanager
+def written_atomically(path: Path) -> Iterator[BinaryIO]:
+    """A private file that gets its name only once it is whole and on disk. Raises OSError."""
+    make_private_folder(path.parent)
+    stage = path.with_name(f".{secrets.token_hex(6)}.tmp")
+    try:
+        with open(stage, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        stage.replace(path)
+    finally:
+        stage.unlink(missing_ok=True)

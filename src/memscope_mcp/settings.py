@@ -52,4 +52,6 @@ class Settings:
     max_output: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_OUTPUT", 4 * MIB))
     max_ring: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_RING", 256 * MIB, least=MIB))
     max_events: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_EVENTS", 256 * MIB, least=4096))
+    max_sets: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_SETS", 1024 * MIB))
+    max_journal: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_JOURNAL", 64 * MIB, least=4096))
     max_result_values: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_RESULT_VALUES", 1_000_000, least=100))

@@ -249,6 +249,9 @@ class Target(Protocol):
 
     def threads(self) -> list[Thread]: ...
 
+    def stacks(self) -> list[Span]:
+        """The threads' stacks, as far as they can be told without stopping anything."""
+
     def socket(self, descriptor: int) -> Socket | None:
         """Raises `INVALID_ARGUMENT` for what is no Internet socket. None where only the target itself can tell."""
 

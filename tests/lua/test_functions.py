@@ -17,9 +17,11 @@ CONTRACT = {
         readPointer readPointerRaw readFloat readDouble readBool readString readWideString readBytes readBytesHex
         readPointerArray readIntArray readFloatArray readVector3 readVector4 readQuaternion readMatrix4x4 readStruct
         backupMemory isWritableMemory writeByte writeSmallInteger writeInteger writeQword writeUInt16 writeUInt32
-        writeUInt64 writePointer writeFloat writeDouble writeBool writeString writeBytes readRaw""",
+        writeUInt64 writePointer writeFloat writeDouble writeBool writeString writeBytes readRaw
+        snapshotMemory diffMemory freezeValue unfreezeValue listChanges undoChanges""",
     "module_scan": """getAddress getModuleBase getModuleSize getModules getModuleFromAddress formatAddress resolveExport
-        readPointerChain AOBScan scanString scanPointer AOBScanMany""",
+        readPointerChain AOBScan scanString scanPointer AOBScanMany scanValue refineScan scanResults listScans dropScan
+        scanPointerPaths filterPointerPaths""",
     "execution": """executeCode call executeCodeEx callSequence callSequenceResults allowUnsafeCodeExecution alloc
         allocateMemory allocString freeMemory freeString free callFunction""",
     "hooking": """createRingBuffer hookFunction unhookFunction listHooks readRingBuffer ringBufferStats ringBufferMarker

@@ -77,6 +77,9 @@ RECIPE_RESULTS = {
     "hooking": lambda result, _: [(row["args"], row["result"]) for row in result["rows"]] == [([40, 2], 42)],
     "network": lambda result, _: result.startswith("127.0.0.1:"),
     "process": lambda result, name: result["path"].endswith(name) and result["threads"] > 0 < result["private_kib"],
+    "values": lambda result, name: (
+        result["path"].startswith(f"[{name}+") and (result["frozen"], result["undone"]["restored"]) == (999, 2)
+    ),
     "addresses": lambda result, _: (result["value"], result["name"]) == (731, "Alice"),
     "scripts": lambda result, _: result == 1000,
 }

@@ -6,5 +6,6 @@
 #endif
 
 EXPORT int library_value = 4242;
+EXPORT void *library_pointer;
 
 EXPORT int library_function(int value) { return value + library_value; }

@@ -49,13 +49,46 @@ static void fill_like_a_heap(u64 *words, u64 count) {
     }
 }
 
+/* A game's objects among others of other sizes. Globals point to all the others, so many paths fit by accident. */
+struct player { char name[16]; char *title; int mana, health; };
+struct team { char unused[0x18]; struct player *leader; struct world *world; };
+struct world { char unused[0x150]; struct team *team; };
+EXPORT struct world *the_world;
+EXPORT void *clutter[60];
+
+static u64 respawn(void) {
+    struct player *player = the_world->team->leader = calloc(1, sizeof *player);
+    player->title = player->name + 8;
+    player->health = 731;
+    return (u64)&player->health;
+}
+
+static u64 make_world(u64 seed) {
+    u64 health = 0;
+    for (int i = 0; i < 60; i++) {
+        clutter[i] = calloc(1, 16 + next_random(&seed) % 200);
+        if (i == 20) the_world = calloc(1, sizeof *the_world);
+        if (i == 35) (the_world->team = calloc(1, sizeof(struct team)))->world = the_world;
+        if (i == 50) health = respawn();
+    }
+    return health;
+}
+
+static void *wear_down(void *unused) {
+    for (;; nap(30)) the_world->team->leader->health--;
+    return unused;
+}
+
 static int digit(char c) { return c <= '9' ? c - '0' : c - 'a' + 10; }
 
 static void poke(unsigned char *to, const char *hex) {
     for (; *hex; hex += 2) *to++ = digit(hex[0]) << 4 | digit(hex[1]);
 }
 
+static volatile u64 idle_stack;
+
 static void *idle(void *unused) {
+    idle_stack = (u64)__builtin_frame_address(0);
     for (;;) nap(1000);
     return unused;
 }
@@ -114,6 +147,15 @@ static u64 obey(const char *command, unsigned char *a, u64 b, const char *text) 
     if (!strcmp(command, "load")) return (u64)load_library(text);
     if (!strcmp(command, "symbol")) return (u64)find_symbol(a, text);
     if (!strcmp(command, "own_marker")) return (u64)data_marker;
+    if (!strcmp(command, "world")) return make_world(b);
+    if (!strcmp(command, "respawn")) return respawn();
+    if (!strcmp(command, "wear_down")) return start_thread(wear_down);
+    if (!strcmp(command, "own_stack")) return (u64)__builtin_frame_address(0);
+    if (!strcmp(command, "thread_stack")) {
+        start_thread(idle);
+        while (!idle_stack) nap(1);
+        return idle_stack;
+    }
     if (!strcmp(command, "thread")) return start_thread(idle);
     if (!strcmp(command, "call")) return ((int (*)(int, int))a)(b, b);
     if (!strcmp(command, "run")) return ((u64 (*)(u64))a)(b);
@@ -122,6 +164,8 @@ static u64 obey(const char *command, unsigned char *a, u64 b, const char *text) 
     else if (!strcmp(command, "heap")) fill_like_a_heap((u64 *)a, b / 8);
     else if (!strcmp(command, "repeat")) /* the first `text` bytes, until `b` are filled */
         for (u64 period = strtoull(text, NULL, 16), i = period; i < b; i++) a[i] = a[i - period];
+    else if (!strcmp(command, "bump")) /* one is added to an int in every `text` bytes */
+        for (u64 step = strtoull(text, NULL, 16), i = 0; i < b; i += step) ++*(int *)(a + i);
     else if (!strcmp(command, "stripe")) /* every other page becomes a hole */
         for (u64 offset = 4096; offset < b; offset += 8192) protect(a + offset, 4096, "none");
     else return system_command(command, a, b, text);

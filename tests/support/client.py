@@ -87,6 +87,12 @@ class Server:
         assert "warnings" not in reply, reply
         return reply["results"].get("return")
 
+    def lua_failure(self, code, call):
+        """The error table of a function that returns nil and one."""
+        value, error = self.ok("lua", script=f"return {call}")["results"]["return"]
+        assert (value, error["error"]) == (None, code), error
+        return error
+
     def hits(self, pattern, start, size, **arguments):
         """The offsets from `start` of every hit, over all pages of a complete scan."""
         reply = self.ok("scan", pattern=pattern, scope=span(start, size), **arguments)
@@ -108,3 +114,7 @@ def addresses(reply):
 
 def upper_hex(value):
     return f"0x{value:X}"
+
+
+def lua_scope(start, size):
+    return f'scope = {{kind = "range", start = {start}, end_exclusive = {start + size}}}'

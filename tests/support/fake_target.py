@@ -1,6 +1,16 @@
 """A target made of byte strings, for layouts and faults that a real process cannot be made to show at will."""
 
-from memscope_mcp.target import ALL_MEMORY, Identity, MemoryType, Process, Protection, Region, State, Untouched
+from memscope_mcp.target import (
+    ALL_MEMORY,
+    Identity,
+    MemoryType,
+    Process,
+    Protection,
+    Region,
+    State,
+    Untouched,
+    read_prefix,
+)
 
 
 def region(start, end, protection=Protection.PAGE_READWRITE, kind=MemoryType.PRIVATE):
@@ -54,6 +64,16 @@ class FakeTarget:
 
     def modules(self):
         return self._modules
+
+    def stacks(self):
+        return []
+
+    def peeker(self, layout):
+        def peek(address):
+            data = read_prefix(self, address, layout.size)
+            return layout.unpack(data)[0] if len(data) == layout.size else None
+
+        return peek
 
     def expect_changes(self):
         pass

@@ -13,6 +13,7 @@ from memscope_mcp.backends.windows.target import WindowsTarget
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.guard import Guard
+from memscope_mcp.session.journal import Journal
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.session.processes import ProcessDirectory
@@ -123,7 +124,9 @@ def test_a_page_that_has_become_a_guard_is_left_alone_later(later, monkeypatch):
     monkeypatch.setattr("memscope_mcp.backends.windows.target.perf_counter", lambda: next(clock))
     win32 = FakeWin32([RW])
     lease = Lease(
-        Attachment(target_over(win32), "a", chosen_by_name=False), ModuleSnapshot.of(1, []), Settings().max_read
+        Attachment(target_over(win32), "a", Journal(Settings().max_journal), chosen_by_name=False),
+        ModuleSnapshot.of(1, []),
+        Settings().max_read,
     )
     assert lease.read(BASE, 1) == b"\x5a"
     win32.pages[0] |= PAGE_GUARD

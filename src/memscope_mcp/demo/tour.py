@@ -6,6 +6,9 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mcp import Client, StdioServerParameters, types
@@ -14,70 +17,113 @@ from memscope_mcp.demo import game
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.settings import MIB
 
+_FROZEN_AT = 999
+_PATIENCE_SECONDS = 10
+
+
+class _Game:
+    def __init__(self, process: "subprocess.Popen[str]") -> None:
+        assert process.stdin and process.stdout
+        self._input, self._output = process.stdin, process.stdout
+        self.pid = int(self._output.readline())
+
+    def health_after(self, damage: int) -> int:
+        print(damage, file=self._input)
+        return int(self._output.readline())
+
+
+@contextmanager
+def _started_game() -> Iterator[_Game]:
+    command = [sys.executable, "-m", game.__name__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as process:
+        yield _Game(process)
+
 
 def run_demo() -> int:
-    command = [sys.executable, "-m", game.__name__]
-    with (
-        tempfile.TemporaryDirectory(prefix="memscope-demo-") as home,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as child,
-    ):
-        if failure := asyncio.run(_connect_and_tour(child, home)):
+    with tempfile.TemporaryDirectory(prefix="memscope-demo-") as home:
+        if failure := asyncio.run(_connect_and_tour(home)):
             raise failure
     return 0
 
 
-async def _connect_and_tour(child: "subprocess.Popen[str]", home: str) -> MemscopeError | None:
+async def _connect_and_tour(home: str) -> MemscopeError | None:
     environment = {**os.environ, "MEMSCOPE_HOME": home}
     server = StdioServerParameters(command=sys.executable, args=["-m", "memscope_mcp"], env=environment)
     async with Client(server) as client:
         try:
-            await _tour(client, child)
+            with _started_game() as first_run:
+                await _find(client, first_run)
+            with _started_game() as second_run:
+                await _change(client, second_run)
         except MemscopeError as error:
             return error  # raised inside the client's task group, it would come out wrapped in a traceback
     return None
 
 
-async def _tour(client: Client, child: "subprocess.Popen[str]") -> None:
-    assert child.stdin and child.stdout
-    pid, tag = child.stdout.readline().strip().split(maxsplit=1)
-    print(
-        f"\nA small game runs as pid {pid}. Somewhere in its {game.HEAP_SIZE // MIB} MiB heap is a world, tagged {tag}."
-    )
-
-    reply = await _call(client, "1. Attach", "attach", pid=int(pid))
-    print(f"   {reply['process']}, with {reply['total_modules']} modules")
-
-    pattern = f"{tag[:11]} ?? ?? {tag[18:]}"
-    reply = await _call(
-        client, "2. Scan all memory", "scan", pattern=pattern, scope={"kind": "process"}, diagnostics=True
-    )
-    if reply["returned_count"] != 1:
-        raise MemscopeError(Code.INTERNAL_ERROR, f"The scan should have one hit, not {reply['returned_count']}.")
-    world = reply["matches"][0]["address"]
-    size, seconds = reply["diagnostics"]["unique_bytes_examined"] / MIB, reply["diagnostics"]["duration_ms"] / 1000
-    print(f"   one hit, at {world}: {size:.0f} MiB in {seconds:.3f} s ({size / seconds:,.0f} MiB/s)")
-
-    offsets = [hex(offset) for offset in (game.TEAM_POINTER, game.PLAYER_POINTER, game.HEALTH)]
-    reply = await _call(
-        client, "3. Follow world -> team -> player", "chain", base=world, offsets=offsets, read_final="int32"
-    )
-    health = reply["final_value"]
-    print(f"   health is {health}, at {reply['final_address']}")
-
-    player = f"[[{world}+{offsets[0]}]+{offsets[1]}]"
-    reply = await _call(client, "4. Read the player's name", "read", address=player, type_name="cstring")
-    print(f"   {reply['value']}")
-
-    print(file=child.stdin)
-    if (own_answer := int(child.stdout.readline())) != health:
-        raise MemscopeError(Code.INTERNAL_ERROR, f"The game says that its health is {own_answer}, not {health}.")
-    print(f"\nThe game agrees: its health is {own_answer}.")
+async def _find(client: Client, run: _Game) -> None:
+    print(f"\nA small game with a {game.HEAP_SIZE // MIB} MiB heap shows a health of {game.FULL_HEALTH}.")
+    await _call(client, "attach", pid=run.pid)
+    found = await _lua(client, f"scanValue({game.FULL_HEALTH})")
+    print(f"   {found['count']} addresses hold that number")
+    # The game keeps copies of what it has just shown, but not of what it showed before that.
+    for damage in (31, 50, 25, 70):
+        print(f"\nThe player is hit, and the game shows {(health := run.health_after(damage))}.")
+        found = await _lua(client, f'refineScan({found["set"]}, "eq", {health})')
+        print(f"   {found['count']} left: {', '.join(row['at'] for row in found['sample'])}")
+        if found["count"] == 1:
+            break
+    _expect(found["count"], 1, "the number of addresses")
+    print("\nThat address will be another in the next run, so look for ways to it.")
+    paths = await _lua(client, f'scanPointerPaths({found["sample"][0]["at"]}, {{save = "health"}})')
+    print(f"   {paths['count']:,} paths, saved")
 
 
-async def _call(client: Client, title: str, tool: str, **arguments: Any) -> Any:
-    print(f"\n{title}\n   {tool} {json.dumps(arguments)}")
-    result = await client.call_tool(tool, arguments)
-    block = result.content[0]
+async def _change(client: Client, run: _Game) -> None:
+    print(f"\nThe game is started again, and shows {game.FULL_HEALTH}.")
+    await _call(client, "attach", pid=run.pid)
+    paths = await _lua(client, f'filterPointerPaths("health", {{value = {game.FULL_HEALTH}, type = "int32"}})')
+    _expect(paths["count"] > 0, True, "whether a path survives")
+    path = paths["sample"][0]["path"]
+    print(f"   {paths['count']:,} still lead there; the likeliest is {path}")
+    name = await _call(client, "read", address=f"{path}+4", type_name="cstring")
+    print(f"   {name['value']}")
+
+    print(f"\nFreeze the health at {_FROZEN_AT}.")
+    await _lua(client, f'freezeValue({json.dumps(path, ensure_ascii=False)}, "int32", {_FROZEN_AT})')
+    run.health_after(500)
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    while (health := run.health_after(0)) != _FROZEN_AT and time.monotonic() < give_up:
+        await asyncio.sleep(0.05)
+    _expect(health, _FROZEN_AT, "the frozen health")
+    print(f"   the player is hit for 500, and stays at {health}")
+
+    print("\nPut everything back.")
+    undone = await _lua(client, "undoChanges()")
+    print(f"   {undone['restored']} restored, {len(undone['conflicts'])} conflicts")
+    _expect(health := run.health_after(0), game.FULL_HEALTH, "the restored health")
+    print(f"\nThe game agrees: its health is back at {health}.")
+
+
+def _expect(actual: object, expected: object, what: str) -> None:
+    if actual != expected:
+        raise MemscopeError(Code.INTERNAL_ERROR, f"The demo expected {expected} for {what}, not {actual}.")
+
+
+async def _lua(client: Client, expression: str) -> Any:
+    print(f"   > lua: return {expression}")
+    reply = await _reply(client, "lua", {"script": f"return {expression}"})
+    if "warnings" in reply:
+        raise MemscopeError(Code.EXECUTION_ERROR, reply["warnings"]["reasons"][0])
+    return reply["results"]["return"]
+
+
+async def _call(client: Client, tool: str, **arguments: Any) -> Any:
+    print(f"   > {tool}: {json.dumps(arguments)}")
+    return await _reply(client, tool, arguments)
+
+
+async def _reply(client: Client, tool: str, arguments: dict[str, Any]) -> Any:
+    block = (await client.call_tool(tool, arguments)).content[0]
     assert isinstance(block, types.TextContent)
     reply = json.loads(block.text)
     if not reply["success"]:

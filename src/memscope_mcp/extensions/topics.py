@@ -117,6 +117,24 @@ return {path = getProcessInfo().path, threads = #getThreads(), private_kib = byt
 local info = assert(getSocketInfo(readQword("game.exe!server_socket")), getLastError())
 return info.local_addr .. ":" .. info.local_port""",
     ),
+    "values": Topic(
+        "From a number on the screen to a pointer path that survives a restart; freezing it, and undoing that",
+        "Each step is usually a call of its own, with the program changing the value in between; sets stay on the "
+        "server under their numbers. If nothing is found, try type={'int16','int32','float','double'}. For a bar "
+        "without a number, scanValue(nil, {type='float'}) and then refine with 'decreased', 'unchanged' and so on. "
+        "After a restart, attach and filter the saved paths by the value shown, or by its new address; those that "
+        "survive a few restarts are real. Related: scanResults, listScans, dropScan, snapshotMemory, diffMemory, "
+        "unfreezeValue, listFreezes, listChanges.",
+        """\
+local found = assert(scanValue(731))                        -- health shows 731
+writeInteger(player, 700)                                   -- usually the program changes it
+found = assert(refineScan(found.set, "eq", 700))            -- repeat until one is left
+scanPointerPaths(found.sample[1].address, {save = "health"})
+-- restart the program, and attach again
+local path = assert(filterPointerPaths("health", {value = 700, type = "int32"})).sample[1].path
+freezeValue(path, "int32", 999)
+return {path = path, frozen = readInteger(path), undone = undoChanges()}""",
+    ),
     "addresses": Topic(
         "The expressions that every tool and function takes for an address",
         "0x1F00 is hex and 4096 decimal; 7FF71C2D3E40, 1A2Bh and 00401000 are hex too. game.exe or game is a module's "

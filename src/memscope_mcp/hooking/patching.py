@@ -4,6 +4,7 @@ import time
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.journal import Kind
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.target import StoppedThread, read_prefix
 from memscope_mcp.x64.flow import decode
@@ -12,7 +13,7 @@ _PATIENCE_SECONDS = 2.0
 _STACK_SEARCHED = 256 << 10
 
 
-def patch(lease: Lease, address: int, data: bytes) -> None:
+def patch(lease: Lease, address: int, data: bytes, kind: Kind | None = Kind.PATCH) -> None:
     """Waits for a moment at which no thread is inside the bytes, or about to return into a new instruction's middle."""
     lease.attachment.check_changeable()
     lease.check_writable(address, len(data), forced=True)
@@ -26,7 +27,7 @@ def patch(lease: Lease, address: int, data: bytes) -> None:
             inside = range(address + 1, changed[-1] + 1 if changed else 0)
             returns = [place.to_bytes(8, "little") for place in _broken_returns(old, data, address)]
             if not any(thread.goes_on_within(inside) or _holds(lease, thread, returns) for thread in threads):
-                lease.write(address, data, forced=True)
+                lease.write(address, data, forced=True, kind=kind)
                 return
         if time.monotonic() > give_up:
             detail = f"A thread stays inside the code at {hex_address(address)}. Nothing was written."

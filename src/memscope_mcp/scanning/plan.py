@@ -17,6 +17,7 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     end: int
+    untouched: bool = False  # then it is all zeros, need not be read, and has any size
 
 
 class Plan:
@@ -31,8 +32,10 @@ class Plan:
     def total_bytes(self) -> int:
         return sum(region.end - region.start for region in self._target.regions(self._within) if self._selects(region))
 
-    def chunks(self, size: int, overlap: int, wants_zeros: Callable[[], bool]) -> Iterator[Chunk]:
-        """Chunks by rising address. Untouched memory is passed over whenever zeros alone cannot be a hit."""
+    def chunks(
+        self, size: int, overlap: int, wants_zeros: Callable[[], bool] = lambda: False, *, mark_untouched: bool = False
+    ) -> Iterator[Chunk]:
+        """Chunks by rising address. Untouched memory is passed over, or only marked, unless its zeros are wanted."""
         for span in self._spans(self._target.regions(self._within)):
             self.span_count += 1
             position = span.start
@@ -47,6 +50,8 @@ class Plan:
                         stop = resume
                         if not zeros.known_zero:
                             yield Chunk(position, position, position)
+                        elif mark_untouched:
+                            yield Chunk(position, stop, zeros.end, untouched=True)
                     self.bytes_planned += stop - position
                     position = stop
 

@@ -9,7 +9,7 @@ from memscope_mcp.scanning.pattern import MAX_PATTERN_BYTES
 from memscope_mcp.scanning.plan import Chunk
 from memscope_mcp.target import PAGE_SIZE, Span, Target
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Piece(NamedTuple):
@@ -30,7 +30,7 @@ class BufferPool:
         try:
             buffer = self._idle.pop()
         except IndexError:
-            size = self.chunk_size + MAX_PATTERN_BYTES + _CACHE_LINE
+            size = self.chunk_size + MAX_PATTERN_BYTES + CACHE_LINE
             buffer = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
         try:
             yield buffer
@@ -62,11 +62,27 @@ class ChunkReader:
 
     def _read(self, start: int, end: int) -> Piece:
         # The kernel's copy is three times slower on some processors unless both sides are aligned alike.
-        buffer = self._buffer[start % _CACHE_LINE :][: end - start]
+        buffer = self._buffer[start % CACHE_LINE :][: end - start]
         count = self._target.read_into(start, buffer)
         self.read_calls += 1
         self.bytes_read += count
         return Piece(start, buffer[:count], count < end - start or start == end)
+
+
+def read_around_gaps(target: Target, address: int, buffer: memoryview) -> list[Span]:
+    """Fills `buffer` wherever the memory is readable, and returns the gaps."""
+    end = address + len(buffer)
+    reached = address + target.read_into(address, buffer)
+    gaps = []
+    position = _next_page(reached)
+    for region in list(target.regions([Span(position, end)])) if position < end else ():
+        position = max(position, region.start)
+        while region.readable and position < region.end:
+            if count := target.read_into(position, buffer[position - address :]):
+                gaps.append(Span(reached, position))
+                reached = position + count
+            position = _next_page(position + count)
+    return [*gaps, Span(reached, end)] if reached < end else gaps
 
 
 def _next_page(address: int) -> int:

@@ -36,7 +36,7 @@ class Scanner:
         self.cursors = Cursors()
         self._session = session
         helpers = min(os.cpu_count() or 1, _MAX_THREADS) - 1
-        self._workers = Workers(ThreadPoolExecutor(max(helpers, 1), "scan-helper"), helpers, BufferPool(CHUNK_SIZE))
+        self.workers = Workers(ThreadPoolExecutor(max(helpers, 1), "scan-helper"), helpers, BufferPool(CHUNK_SIZE))
 
     def scan(
         self,
@@ -65,7 +65,7 @@ class Scanner:
                 token = token.child(options.timeout_ms / 1000, lease.retired)
                 scope = resolve_scope(options.scope, lease, options.scope_path)
                 within = [Span(max(start, resume_at), end) for start, end in scope.spans if end > resume_at]
-                run = Pass(lease.target, Plan(lease.target, within, scope.scope.selects), query, self._workers, token)
+                run = Pass(lease.target, Plan(lease.target, within, scope.scope.selects), query, self.workers, token)
                 run.run()
         except MemscopeError as error:
             raise scan_error(error, error.error) from None
@@ -77,10 +77,10 @@ class Scanner:
 
     def warm_up(self) -> None:
         """Load NumPy and Hyperscan in the background, so that neither start-up nor the first scan waits for them."""
-        self._workers.pool.submit(import_matchers)
+        self.workers.pool.submit(import_matchers)
 
     def close(self) -> None:
-        self._workers.pool.shutdown()
+        self.workers.pool.shutdown()
 
 
 def scan_error(error: MemscopeError, otherwise: Code, **extra: str) -> MemscopeError:

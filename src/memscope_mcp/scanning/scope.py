@@ -36,6 +36,9 @@ class Scope(NamedTuple):
         )
 
 
+WRITABLE_MEMORY = Scope("process", memory_types=_ALL_TYPES, writable="required")
+
+
 class ResolvedScope(NamedTuple):
     scope: Scope  # a range's bounds are numbers now, so later pages do not follow a pointer that has moved
     spans: list[Span]
@@ -99,12 +102,12 @@ def resolve_scope(scope: Scope, lease: Lease, path: str) -> ResolvedScope:
         return _resolve_range(scope, lease, path)
     modules = _named_modules(scope, lease, path) if scope.kind == "modules" else lease.modules.ordered_by_base
     if not scope.sections:
-        return ResolvedScope(scope, _merged(Span(module.base, module.end_exclusive) for module in modules), [], [])
+        return ResolvedScope(scope, merged(Span(module.base, module.end_exclusive) for module in modules), [], [])
     if scope.kind == "all_modules":  # nobody means the kernel's stub, which has almost no sections
         modules = [module for module in modules if module.path != "[vdso]"]
     sections = [found for module in modules for found in _sections(module, scope, lease, f"{path}.filters.sections")]
     spelled = list(dict.fromkeys(name for name, _ in sections))
-    return ResolvedScope(scope, _merged(span for _, span in sections), spelled, [])
+    return ResolvedScope(scope, merged(span for _, span in sections), spelled, [])
 
 
 def _resolve_range(scope: Scope, lease: Lease, path: str) -> ResolvedScope:
@@ -159,11 +162,11 @@ def _sections(module: Module, scope: Scope, lease: Lease, path: str) -> list[tup
     return found
 
 
-def _merged(spans: Iterable[Span]) -> list[Span]:
-    merged: list[Span] = []
+def merged(spans: Iterable[Span]) -> list[Span]:
+    joined: list[Span] = []
     for span in sorted(spans):
-        if merged and span.start <= merged[-1].end:
-            merged[-1] = Span(merged[-1].start, max(span.end, merged[-1].end))
+        if joined and span.start <= joined[-1].end:
+            joined[-1] = Span(joined[-1].start, max(span.end, joined[-1].end))
         elif span.start < span.end:
-            merged.append(span)
-    return merged
+            joined.append(span)
+    return joined

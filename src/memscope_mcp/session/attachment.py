@@ -7,6 +7,7 @@ from functools import partial
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.journal import Journal
 from memscope_mcp.session.libraries import LoadedLibraries
 from memscope_mcp.session.near import places_near
 from memscope_mcp.session.pages import region_at
@@ -18,9 +19,10 @@ _PLACES_TRIED = 32
 
 
 class Attachment:
-    def __init__(self, target: Target, label: str, *, chosen_by_name: bool) -> None:
+    def __init__(self, target: Target, label: str, journal: Journal, *, chosen_by_name: bool) -> None:
         self.target = target
         self.label = label
+        self.journal = journal
         self.chosen_by_name = chosen_by_name
         self.libraries = LoadedLibraries(target)
         self._allocations: set[int] = set()

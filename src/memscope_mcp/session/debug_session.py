@@ -11,6 +11,7 @@ from memscope_mcp.address import Resolved, resolve
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.guard import Guard
+from memscope_mcp.session.journal import Journal
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.session.processes import ProcessDirectory
@@ -125,7 +126,7 @@ class DebugSession:
             self._refuse_while_detaching()
             self.guard.check(process)
             target = self.host.open(process.pid, writable=not self.settings.read_only)
-            attachment = Attachment(target, label, chosen_by_name=chosen_by_name)
+            attachment = Attachment(target, label, Journal(self.settings.max_journal), chosen_by_name=chosen_by_name)
             try:
                 opened = target.identity
                 if opened.process.names != process.names or required_path not in (None, opened.path):

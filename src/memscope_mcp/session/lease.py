@@ -8,6 +8,7 @@ from memscope_mcp.address import ADDRESS_LIMIT, Resolved, hex_address, resolve
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.images import Images
+from memscope_mcp.session.journal import Kind
 from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.session.pages import covering, describe_page
 from memscope_mcp.settings import Limit
@@ -88,22 +89,25 @@ class Lease:
                 raise self.unreadable(address + len(data))
         return data, False
 
-    def write(self, address: int, data: bytes, *, code_too: bool = False, forced: bool = False) -> None:
-        """All or nothing; every write passes through here.
+    def write(
+        self, address: int, data: bytes, *, code_too: bool = False, forced: bool = False, kind: Kind | None = Kind.WRITE
+    ) -> int:
+        """All or nothing; every write passes through here. Returns its id in the journal, or 0.
 
-        `code_too` admits executable pages that are not writable, and `forced` all that can be read.
+        `code_too` admits executable pages that are not writable, and `forced` all that can be read. `kind` is what
+        the journal calls it; None is for an undo, a repeated write, or the filling of a new block.
         """
         control = self.attachment.control
         write = control.overwrite if forced else control.write
         # Region by region: Windows decides from the first page whether to lift a protection for the whole call.
         parts = self.check_writable(address, len(data), code_too=code_too, forced=forced)
-        # Only a write that spans pages can stop halfway.
-        old = read_prefix(self.target, address, len(data)) if address % PAGE_SIZE + len(data) > PAGE_SIZE else b""
+        old = read_prefix(self.target, address, len(data))
         for start, end in parts:
             if write(start, data[start - address : end - address]) < end - start:
                 self.check_alive()
                 self._restore(address, old[: end - address], data, write)
                 raise MemscopeError(Code.WRITE_ERROR, f"The system refused the write at {hex_address(start)}.")
+        return self.attachment.journal.record(kind, address, old, data) if kind and data else 0
 
     def is_writable(self, address: int, size: int) -> bool:
         return covering(self.target, Span(address, address + size), lambda region: region.writable)[1] is None

@@ -45,7 +45,7 @@ def encode(value_type: ValueType, value: Any, resolve_address: Callable[[str], i
 def encode_scalar(scalar: Scalar, value: Any) -> bytes:
     if scalar.kind == "bool" and isinstance(value, str) and value.strip().lower() in ("true", "false"):
         return scalar.layout.pack(value.strip().lower() == "true")
-    number = _exact_number(scalar, value)
+    number = exact_number(scalar, value)
     if scalar.kind == "bool":
         if number.is_nan():
             raise _not_convertible(scalar, value)
@@ -62,7 +62,7 @@ def encode_scalar(scalar: Scalar, value: Any) -> bytes:
     return scalar.layout.pack(int(number))
 
 
-def _exact_number(scalar: Scalar, value: Any) -> Decimal:
+def exact_number(scalar: Scalar, value: Any) -> Decimal:
     if isinstance(value, int | float):
         return Decimal(value)
     if isinstance(value, str):

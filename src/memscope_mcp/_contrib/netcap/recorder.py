@@ -14,7 +14,8 @@ from typing import Any, BinaryIO
 
 from memscope_mcp._contrib.netcap import jsonl
 from memscope_mcp._contrib.netcap.packets import Packet
-from memscope_mcp._contrib.netcap.storage import Folder, check_name
+from memscope_mcp._contrib.netcap.storage import Folder
+from memscope_mcp.paths import check_name
 
 SUFFIX = ".jsonl"
 _STAGE = re.compile(r"\.memscope-recording-stage-[0-9a-f]{32}\.tmp")

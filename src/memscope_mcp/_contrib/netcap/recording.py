@@ -13,9 +13,10 @@ from memscope_mcp import paths
 from memscope_mcp._contrib.netcap import jsonl
 from memscope_mcp._contrib.netcap.packets import MOST_BYTES, Packet, StoredPacket, for_lua, refusal
 from memscope_mcp._contrib.netcap.recorder import SUFFIX, Recorder, staged
-from memscope_mcp._contrib.netcap.storage import Folder, check_name, reporting
+from memscope_mcp._contrib.netcap.storage import Folder, reporting
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.extensions import ExtensionContext
+from memscope_mcp.paths import check_name
 from memscope_mcp.plugins.declare import Fails, Fields, Options, RowsOrText, Text, lua_function
 
 _MOST_LOADED = 100_000

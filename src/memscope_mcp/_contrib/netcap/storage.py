@@ -1,37 +1,16 @@
 """The folders and files of recordings. Below their root, nothing may lead elsewhere or go by another name."""
 
 import os
-import re
 import stat
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.paths import check_name
 
-_FORBIDDEN = re.compile(r'[<>:"/\\|?*\ufdd0-\ufdef]|%[0-9a-fA-F]{2}')
-_DEVICE = re.compile(r"(CON|PRN|AUX|NUL|CLOCK\$|CONIN\$|CONOUT\$|(COM|LPT)[1-9¹²³]) *(\..*)?", re.IGNORECASE)
 _OPEN_FLAGS = sum(getattr(os, name, 0) for name in ("O_BINARY", "O_NOFOLLOW", "O_NONBLOCK"))
-
-
-def check_name(name: str) -> str:
-    """The same rules on both platforms, so that recordings can be copied between them."""
-    is_invisible = any(
-        unicodedata.category(letter) in ("Cc", "Cf", "Cs", "Zl", "Zp") or ord(letter) & 0xFFFE == 0xFFFE
-        for letter in name
-    )
-    for is_wrong, cause in (
-        (not name or name.endswith((".", " ")), "it is empty, or ends in a dot or a space"),
-        (len(name.encode("utf-16-le", "surrogatepass")) > 510, "it is longer than 255 characters"),
-        (_FORBIDDEN.search(name), 'it has one of < > : " / \\ | ? * or a %XX escape'),
-        (is_invisible or not unicodedata.is_normalized("NFC", name), "it has an invisible character, or is not NFC"),
-        (_DEVICE.fullmatch(name), "Windows takes it for a device"),
-    ):
-        if is_wrong:
-            raise MemscopeError(Code.INVALID_ARGUMENT, f"The name {quoted(ascii(name)[1:-1])} is refused: {cause}.")
-    return name
 
 
 @contextmanager

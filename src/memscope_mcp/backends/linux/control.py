@@ -105,4 +105,7 @@ class LinuxControl:
         return None
 
     def close(self) -> None:
-        self._launcher.close()
+        try:
+            self._launcher.close()
+        finally:
+            self._memory = -1  # the descriptor may soon be another process's

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 _IOVEC_PAIR = struct.Struct("PNPN")
+_GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}
 
 
 class Libc:
@@ -21,6 +22,7 @@ class Libc:
         self._readv = bind("process_vm_readv", ctypes.c_ssize_t, integer, pointer, word, pointer, word, word)
         self._unchecked_readv = library.process_vm_readv
         self._ptrace = bind("ptrace", ctypes.c_long, integer, integer, pointer, pointer)
+        self._syscall = bind("syscall", ctypes.c_long, ctypes.c_long, ctypes.c_long, pointer, pointer)
         self._ioctl = bind("ioctl", integer, integer, word, pointer)
 
     def read(self, pid: int, address: int, buffer: memoryview) -> int:
@@ -41,6 +43,13 @@ class Libc:
 
     def ptrace(self, request: int, tid: int, data: "int | array[int]" = 0, address: int = 0) -> None:
         _check(self._ptrace(request, tid, address, data if isinstance(data, int) else data.buffer_info()[0]))
+
+    def robust_list(self, tid: int) -> int:
+        """An address in the C library's record of a thread, or 0."""
+        answer = array("Q", (0, 0))
+        if number := _GET_ROBUST_LIST.get(os.uname().machine):
+            self._syscall(number, tid, answer.buffer_info()[0], answer.buffer_info()[0] + 8)
+        return answer[0]
 
     def ioctl(self, descriptor: int, request: int, words: Sequence[int]) -> tuple[int, Sequence[int]]:
         """An ioctl whose argument is a structure of 64-bit words: its result, and the words afterwards."""

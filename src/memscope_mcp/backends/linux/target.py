@@ -108,6 +108,14 @@ class LinuxTarget:
         self._check_alive()
         return threads
 
+    def stacks(self) -> list[Span]:
+        mappings = self._current_layout().mappings
+        stacks = [Span(mapping.start, mapping.end) for mapping in mappings if mapping.path == b"[stack]"]
+        # The C library keeps its record of each later thread at the top of that thread's stack.
+        for top in [self._libc.robust_list(tid) for tid in procfs.tasks(self._pid) if tid != self._pid]:
+            stacks += [Span(mapping.start, top) for mapping in overlapping(mappings, Span(top, top + 1))]
+        return stacks
+
     def socket(self, descriptor: int) -> Socket | None:
         self._check_alive()
         return sockets.describe(procfs.living_task(self._pid), descriptor)

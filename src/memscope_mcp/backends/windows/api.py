@@ -122,6 +122,7 @@ _PROTOTYPES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result's type come
     },
     "ntdll": {
         "NtQueryInformationProcess": (INT, PTR, INT, PTR, DWORD, PTR),
+        "NtQueryInformationThread": (INT, PTR, INT, PTR, DWORD, PTR),
         "NtQuerySystemInformation": (INT, INT, PTR, DWORD, PTR),
     },
 }

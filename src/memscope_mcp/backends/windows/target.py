@@ -12,6 +12,7 @@ from memscope_mcp.backends.windows.api import Win32Error
 from memscope_mcp.backends.windows.control import WindowsControl
 from memscope_mcp.backends.windows.handle import EXIT_GRACE_MS, ProcessHandle
 from memscope_mcp.backends.windows.peb import Peb
+from memscope_mcp.backends.windows.threads import WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.formats.api_sets import MAX_SIZE, find_host
 from memscope_mcp.formats.image import Image
@@ -29,6 +30,7 @@ from memscope_mcp.target import (
     State,
     Thread,
     Untouched,
+    read_prefix,
     reader_at,
     target_exited,
 )
@@ -118,6 +120,12 @@ class WindowsTarget:
     def threads(self) -> list[Thread]:
         self._check_alive()
         return toolhelp.threads(self._handle.win32, self.identity.process.pid)
+
+    def stacks(self) -> list[Span]:
+        blocks = map(WindowsThreads(self._handle.win32).environment_block, (thread.tid for thread in self.threads()))
+        bounds = (read_prefix(self, block + 8, 16) for block in blocks if block)  # StackBase, then StackLimit
+        spans = (Span(*reversed(struct.unpack("<QQ", data))) for data in bounds if len(data) == 16)
+        return [span for span in spans if span.start < span.end <= USER_SPACE_END]
 
     def socket(self, descriptor: int) -> Socket | None:
         return None

@@ -8,7 +8,8 @@ from contextlib import suppress
 from memscope_mcp.backends.windows.api import ERROR_INVALID_PARAMETER, STILL_ACTIVE, Win32
 from memscope_mcp.target import SuspendedThread, Target
 
-_ACCESS = 0x2 | 0x8 | 0x10 | 0x40  # SUSPEND_RESUME, GET_CONTEXT, SET_CONTEXT, QUERY_INFORMATION
+_QUERY_INFORMATION = 0x40
+_ACCESS = 0x2 | 0x8 | 0x10 | _QUERY_INFORMATION  # SUSPEND_RESUME, GET_CONTEXT, SET_CONTEXT
 _FAILED = 0xFFFFFFFF
 _CONTEXT_SIZE, _FLAGS_OFFSET, _RSP_OFFSET, _RIP_OFFSET, _CONTEXT_CONTROL = 1232, 0x30, 0x98, 0xF8, 0x100001
 
@@ -52,6 +53,14 @@ class WindowsThreads:
 
     def resume_all(self) -> None:
         self.resume(list(self._suspended))
+
+    def environment_block(self, tid: int) -> int:
+        """The address of a thread's TEB, or 0."""
+        basic = ctypes.create_string_buffer(48)  # THREAD_BASIC_INFORMATION
+        if handle := self._win32.OpenThread(_QUERY_INFORMATION, False, tid):
+            self._win32.NtQueryInformationThread(handle, 0, basic, len(basic), None)
+            self.close(handle)
+        return int.from_bytes(basic.raw[8:16], "little")
 
     def instruction_pointer(self, handle: int) -> int:
         return self.position(handle)[0]

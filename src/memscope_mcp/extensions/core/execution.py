@@ -110,7 +110,7 @@ class Calls(Functions):
             text = terminated(size_or_text, WSTRING if wide else CSTRING) if isinstance(size_or_text, bytes) else None
             address = lease.attachment.allocate(within(len(text) if text else to_integer(size_or_text), 1, _MAX_BLOCK))
             if text:
-                lease.write(address, text)
+                lease.write(address, text, kind=None)
             return address
 
     @lua_function("freeMemory", "freeString", "free", fails=Fails.FALSE, example="freeMemory(alloc(16)) --> true")

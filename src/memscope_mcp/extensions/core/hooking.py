@@ -3,6 +3,7 @@
 from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.extensions.core.options import MOST_ROWS
 from memscope_mcp.extensions.core.parts import CoreExtension, Functions
 from memscope_mcp.extensions.hook_manager import installed_summary, listed
 from memscope_mcp.hooking.hooks import Hook
@@ -15,7 +16,6 @@ from memscope_mcp.values.columns import Columns
 from memscope_mcp.values.fields import Fields
 from memscope_mcp.values.native import native_type, result_type
 
-_MOST_ROWS = 100_000
 _TRACE = 'local id = traceFunction("game.exe!add_numbers", {args = {"int32", "int32"}, ret = "int32"})\n'
 _CALL = 'executeCode("game.exe!add_numbers", 40, 2)\n'
 _HOOK = 'createRingBuffer()\nlocal hook = hookFunction("game.exe!add_numbers", {name = "add"})\n'
@@ -24,7 +24,7 @@ _HOOK = 'createRingBuffer()\nlocal hook = hookFunction("game.exe!add_numbers", {
 def _row_count(limit: int) -> int:
     if limit < 0:
         raise MemscopeError(Code.INVALID_ARGUMENT, f"The limit must not be negative, but it is {limit}.")
-    return min(limit, _MOST_ROWS)
+    return min(limit, MOST_ROWS)
 
 
 class HookFunctions(Functions):

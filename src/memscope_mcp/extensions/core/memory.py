@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from memscope_mcp.address import in_pointer_range
+from memscope_mcp.extensions.core.changes import Changes, Freezes
 from memscope_mcp.extensions.core.parts import CoreExtension
 from memscope_mcp.extensions.core.reads import Reads
+from memscope_mcp.extensions.core.value_scans import Snapshots
 from memscope_mcp.extensions.core.writes import Writes
 from memscope_mcp.values.types import scalar
 
@@ -25,8 +27,8 @@ _SHORTCUT_TYPES = {
 
 class Memory(CoreExtension):
     name = "memory"
-    description = "Read and write numbers, strings, arrays and structures"
-    groups = (Reads, Writes)
+    description = "Read, write, compare and freeze numbers, strings, arrays and structures; undo writes"
+    groups = (Reads, Writes, Snapshots, Freezes, Changes)
 
     @property
     def shortcuts(self) -> dict[str, Callable[[Any], Any]]:

@@ -5,8 +5,11 @@ from typing import Any
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.extensions.core.parts import CoreExtension, Functions
+from memscope_mcp.extensions.core.pointer_paths import PointerPaths
 from memscope_mcp.extensions.core.reads import valid_pointer
 from memscope_mcp.extensions.core.scans import Scans
+from memscope_mcp.extensions.core.sets import AnySet
+from memscope_mcp.extensions.core.value_scans import ValueScans
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Data, Text
 from memscope_mcp.memory.chain import parse_offsets
@@ -87,5 +90,5 @@ class Modules(Functions):
 
 class ModuleScan(CoreExtension):
     name = "module_scan"
-    description = "Modules, exports, pointer chains, and scans for patterns, strings and pointers"
-    groups = (Modules, Scans)
+    description = "Modules, exports, pointer chains, and scans for patterns, strings, values and pointer paths"
+    groups = (Modules, Scans, ValueScans, AnySet, PointerPaths)

@@ -10,8 +10,10 @@ from memscope_mcp.extensions.registry import Registry
 from memscope_mcp.hooking.manager import Hooking
 from memscope_mcp.lua.declaration import declared_functions
 from memscope_mcp.lua.engine import Engine
+from memscope_mcp.memory.freezer import Freezing
 from memscope_mcp.paths import DataFolder
 from memscope_mcp.scanning.scanner import Scanner
+from memscope_mcp.scanning.sets import Sets
 from memscope_mcp.session.debug_session import DebugSession
 from memscope_mcp.session_log import SessionLog
 
@@ -28,6 +30,8 @@ class Server:
     log: SessionLog
     caller: Caller
     hooking: Hooking
+    freezing: Freezing
+    sets: Sets
 
 
 class Functions:

@@ -5,6 +5,7 @@ from typing import Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.extensions.core.options import option_fields
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Data, Surplus, Value, to_address
@@ -116,8 +117,4 @@ class Scans(Functions):
 
 
 def _option_fields(options: Any, *more_keys: str) -> Fields:
-    if not isinstance(options, dict) and options not in (None, []):
-        raise MemscopeError(
-            Code.INVALID_ARGUMENT, f"options must be a table with keys, not {quoted(options)}.", field="options"
-        )
-    return Fields(options or {}, "options", Code.INVALID_ARGUMENT, (*COMMON_KEYS, *more_keys))
+    return option_fields(options, *COMMON_KEYS, *more_keys)

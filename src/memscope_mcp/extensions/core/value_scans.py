@@ -1,0 +1,144 @@
+"""Value scans and snapshots."""
+
+from typing import TYPE_CHECKING, Any
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.extensions.core.options import option_fields, page_of
+from memscope_mcp.extensions.core.sets import FOUND, NEAR_PLAYER, SetFunctions, SetNumber
+from memscope_mcp.lua.declaration import Fails, lua_function
+from memscope_mcp.lua.parameters import Address, Data, Integer, Options, Surplus
+from memscope_mcp.scanning.plan import Plan
+from memscope_mcp.scanning.scope import WRITABLE_MEMORY, parse_scope, resolve_scope
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.types import POINTER, Scalar
+
+if TYPE_CHECKING:
+    from memscope_mcp.scanning.values.condition import Condition
+    from memscope_mcp.scanning.values.scan import ValueScan
+
+_CONDITION_KEYS = ("high", "tolerance", "timeout_ms")
+
+
+class ValueFunctions(SetFunctions):
+    def condition(self, op: Any, value: Any, fields: Fields, types: list[Scalar], *, refines: bool) -> "Condition":
+        from memscope_mcp.scanning.values.condition import ABSOLUTE, ALL_OPS, parse_condition
+
+        if isinstance(value, str) and types == [POINTER]:
+            value = self.engine.interpreter.resolve(value)
+        condition = parse_condition(op, value, fields, types, ALL_OPS if refines else ABSOLUTE)
+        if condition.value.is_nan():
+            self.engine.run.note("NaN equals nothing, not even itself.")
+        elif isinstance(value, int) and value < 0 <= condition.value:
+            self.engine.run.note(f"{value} was read as the unsigned number {int(condition.value):#x}.")
+        return condition
+
+
+class ValueScans(ValueFunctions):
+    @lua_function(
+        "scanValue",
+        fails=Fails.ERROR_TABLE,
+        example=f"scanValue(731, {NEAR_PLAYER}) --> {{count = 1, sample = {{{{address = player}}}}}}",
+        yields_to_plugins=True,
+    )
+    def first(self, value: Data = None, options: Options = None, *surplus: Surplus) -> dict[str, Any]:
+        """Finds a number in all writable memory, or with nil notes every value there, for refineScan. Gives {set,
+        count, sample, status}. options: type ("int32", or a list such as {"int32", "float", "double"}); op ("eq",
+        "ne", "lt", "le", "gt", "ge", or "between" with high); tolerance (for floats, by default what a display would
+        round to the value: 731 finds 730.5 to 731.5); alignment (the type's size); scope; timeout_ms."""
+        from memscope_mcp.scanning.values.condition import UNKNOWN, Condition, numeric_types
+
+        if isinstance(value, dict) and options is None:
+            raise MemscopeError(
+                Code.INVALID_ARGUMENT, "The value comes first; for an unknown one, scanValue(nil, {...})."
+            )
+        fields = option_fields(options, "type", "op", *_CONDITION_KEYS, "alignment", "scope")
+        types, alignment = numeric_types(fields), fields.integer("alignment", 0, 1, 4096) or None
+        if value is None:
+            fields.bar(("op", "high", "tolerance"), "without a value")
+            condition = Condition(UNKNOWN)
+        else:
+            op = fields.get("op") or ("between" if "high" in fields else "eq")
+            condition = self.condition(op, value, fields, types, refines=False)
+        scope = WRITABLE_MEMORY if fields.get("scope") is None else parse_scope(fields.get("scope"), "options.scope")
+        with self.session.lease() as lease:
+            resolved = resolve_scope(scope, lease, "options.scope")
+            for note in resolved.notes:
+                self.engine.run.note(note)
+            plan = Plan(lease.target, resolved.spans, scope.selects)
+            found = self._scan(lease, fields).first(plan, condition, types, alignment)
+            if not found.count and "type" not in fields:
+                self.engine.run.note('No int32 fits; type = {"int16", "int32", "float", "double"} tries several types.')
+            return self.keep(lease, found)
+
+    @lua_function(
+        "refineScan",
+        fails=Fails.ERROR_TABLE,
+        example=f'{FOUND}writeInteger(player, 700)\nrefineScan(found.set, "decreased_by", 31).count --> 1',
+        yields_to_plugins=True,
+    )
+    def refine(
+        self, set: SetNumber, op: Data, value: Data = None, options: Options = None, *surplus: Surplus
+    ) -> dict[str, Any]:
+        """Reads a set's addresses again and keeps those that fit, as a new set; the old one stays usable. op is one of
+        scanValue's, or "changed", "unchanged", "increased", "decreased", "increased_by" or "decreased_by", which
+        compare with what that set saw. options: high, tolerance, timeout_ms. status.lost counts freed addresses."""
+        from memscope_mcp.scanning.values.scan import ValueSet
+
+        if type(op) in (int, float) and not isinstance(value, int | float | str):
+            op, value, options = "eq", op, value or options
+        elif isinstance(value, dict) and options is None:
+            value, options = None, value
+        fields = option_fields(options, *_CONDITION_KEYS)
+        earlier = self.server.sets.of_kind(set, ValueSet)
+        condition = self.condition(op, value, fields, earlier.types, refines=True)
+        with self.session.lease() as lease:
+            refined = self._scan(lease, fields).refine(earlier, condition)
+            return self.keep(lease, refined, lost=refined.lost)
+
+    def _scan(self, lease: Lease, fields: Fields) -> "ValueScan":
+        from memscope_mcp.scanning.values.scan import ValueScan
+
+        return ValueScan(lease.target, self.server.scanner.workers, self.storage(), self.token(lease, fields))
+
+
+class Snapshots(SetFunctions):
+    @lua_function(
+        "snapshotMemory",
+        fails=Fails.ERROR_TABLE,
+        example="snapshotMemory(player, 0x80) > 0 --> true",
+        yields_to_plugins=True,
+    )
+    def snapshot(self, address: Address, size: Integer) -> int:
+        """Keeps a copy of some memory, and gives its id for diffMemory and dropScan."""
+        from memscope_mcp.scanning.values.snapshot import Snapshot
+
+        if size < 1:
+            raise MemscopeError(Code.INVALID_SIZE, f"The size must be at least 1, not {size}.")
+        with self.session.lease() as lease:
+            return self.server.sets.add(Snapshot(address, lease.read(address, size), self.storage()))
+
+    @lua_function(
+        "diffMemory",
+        fails=Fails.ERROR_TABLE,
+        example="local before = snapshotMemory(player, 0x80)\nwriteInteger(player, 700)\n"
+        'diffMemory(before, {type = "int32"}) --> {{address = player, old = 731, new = 700}}',
+        yields_to_plugins=True,
+    )
+    def diff(self, snapshot: SetNumber, options: Options = None) -> list[dict[str, Any]]:
+        """What has changed since a snapshot: rows {address, size, old, new}, one for each run of bytes. With
+        options.type there is one for each number of that type, counted from the snapshot's start. Memory that was freed
+        gives a row with unreadable. Other options: offset, limit (1000)."""
+        from memscope_mcp.scanning.values.condition import numeric_types
+        from memscope_mcp.scanning.values.snapshot import Snapshot
+
+        fields = option_fields(options, "type", "offset", "limit")
+        offset, limit = page_of(fields, 1000)
+        if len(types := numeric_types(fields)) > 1:
+            raise fields.refusal("type", "must be one type")
+        kept = self.server.sets.of_kind(snapshot, Snapshot)
+        with self.session.lease() as lease:
+            rows, total = kept.diff(lease.target, types[0] if "type" in fields else None, offset, limit)
+        if offset + limit < total:
+            self.engine.run.note(f"There are {total} differences; options.offset and limit give the others.")
+        return rows

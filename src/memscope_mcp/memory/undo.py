@@ -1,0 +1,71 @@
+"""Puts back what journalled writes replaced."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.journal import Change
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.session.pages import describe_page
+from memscope_mcp.target import PAGE_SIZE, read_prefix
+
+
+class Conflict(NamedTuple):
+    change: Change
+    now: bytes
+    reason: str
+
+
+class Undo:
+    """`guard` raises for a place that must not be written now, and `restore` writes a change's old bytes.
+
+    A change leaves the journal once it is undone, or once the target has rewritten its place. Others can be retried.
+    """
+
+    def __init__(self, lease: Lease, guard: Callable[[Change], None], restore: Callable[[Change], None]) -> None:
+        self.restored = 0
+        self.conflicts: list[Conflict] = []
+        self._lease = lease
+        self._journal = lease.attachment.journal
+        self._guard = guard
+        self._restore = restore
+        self._rewritten: dict[int, dict[tuple[int, int], Change]] = {}  # by page
+
+    def run(self, changes: Sequence[Change], check: Callable[[], None]) -> None:
+        for change in reversed(changes):
+            check()
+            now = read_prefix(self._lease.target, change.address, len(change.new))
+            try:
+                self._undo(change, now)
+            except MemscopeError as error:
+                if error.error is Code.TARGET_EXITED:
+                    raise
+                self.conflicts.append(Conflict(change, now, error.detail))
+
+    def _undo(self, change: Change, now: bytes) -> None:
+        if self._journal.touched_since(change.id, change.address, len(change.new)):
+            raise MemscopeError(Code.INVALID_STATE, "A later change to this place must be undone first.")
+        self._guard(change)
+        if reason := self._reason_to_leave(change, now):
+            self.conflicts.append(Conflict(change, now, reason))
+            for page in _pages(change):
+                self._rewritten.setdefault(page, {})[change.address, len(change.new)] = change
+        else:
+            self._restore(change)
+            self.restored += 1
+        self._journal.forget(change)
+
+    def _reason_to_leave(self, change: Change, now: bytes) -> str | None:
+        if len(change.old) < len(change.new):
+            return "Its old bytes could not be read."
+        if len(now) < len(change.new):
+            return f"It cannot be read any more: {describe_page(self._lease.target, change.address + len(now))}."
+        # Under a later change that the target has rewritten, the right bytes are only a coincidence.
+        later = (other for page in _pages(change) for other in self._rewritten.get(page, {}).values())
+        if now != change.new or any(other.overlaps(change.address, len(now)) for other in later):
+            return "The target has rewritten it."
+        return None
+
+
+def _pages(change: Change) -> range:
+    return range(change.address // PAGE_SIZE, (change.address + len(change.new) - 1) // PAGE_SIZE + 1)

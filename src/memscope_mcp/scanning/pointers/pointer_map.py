@@ -1,0 +1,136 @@
+"""Every aligned pointer in some memory, sorted by where it leads."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from memscope_mcp.cancel import Token
+from memscope_mcp.scanning.engine import Workers
+from memscope_mcp.scanning.plan import Chunk
+from memscope_mcp.scanning.reader import read_around_gaps
+from memscope_mcp.scanning.scope import merged
+from memscope_mcp.scanning.sets import Status
+from memscope_mcp.scanning.storage import Array
+from memscope_mcp.scanning.sweep import Sweep
+from memscope_mcp.target import Span, Target
+
+BATCH = 1 << 16  # rows that are worked on at once, so that temporary arrays stay small
+
+
+class Space:
+    """Numbers the addresses that matter without the gaps between them. Such a *place* mostly fits 32 bits."""
+
+    def __init__(self, spans: Iterable[Span], max_offset: int) -> None:
+        # With room before each span, an offset never leads from one span into the next.
+        widened = merged(Span(max(start - max_offset, 0) // 8 * 8, -(-end // 8) * 8) for start, end in spans)
+        self._starts, self._ends = np.array(widened, np.int64).T.copy()
+        sizes = self._ends - self._starts
+        self._bases = np.cumsum(sizes) - sizes
+        self.dtype = np.dtype(np.uint32 if int(sizes.sum()) + max_offset < 1 << 32 else np.int64)
+
+    def places(self, addresses: Array) -> Array:
+        """An address in a gap gets the place that follows the gap."""
+        index = np.maximum(np.searchsorted(self._starts, addresses, "right") - 1, 0)
+        inside = np.clip(addresses, self._starts[index], self._ends[index]) - self._starts[index]
+        return (inside + self._bases[index]).astype(self.dtype)
+
+    def edges(self, spans: Iterable[Span]) -> Array:
+        """For `is_inside`."""
+        return self.places(np.array(merged(spans), np.int64).reshape(-1))
+
+    def addresses(self, places: Array) -> Array:
+        index = np.searchsorted(self._bases, places, "right") - 1
+        return places - self._bases[index] + self._starts[index]
+
+    def pointers_among(self, words: Array) -> tuple[Array, Array]:
+        """The indices of the words that lead into the space, and the places that they lead to."""
+        is_plausible = words >= self._starts[0]
+        is_plausible &= words < self._ends[-1]
+        values = words[indices := np.flatnonzero(is_plausible)]
+        span = np.searchsorted(self._starts, values, "right") - 1
+        is_pointer = values < self._ends[span]
+        values += (self._bases - self._starts)[span]
+        return indices[is_pointer], values[is_pointer].astype(self.dtype)
+
+
+def is_inside(edges: Array, places: Array) -> Array:
+    return np.searchsorted(edges, places, "right") & 1 == 1
+
+
+class Pointers(NamedTuple):
+    """Both are places. After `by_value`, the values rise."""
+
+    slots: Array
+    values: Array
+
+    def chosen(self, index: Array | slice) -> "Pointers":
+        return Pointers(self.slots[index], self.values[index])
+
+
+class PointerMap:
+    """`roots` lie in modules, and `others` anywhere else."""
+
+    def __init__(self, target: Target, space: Space, modules: Sequence[Span], stacks: Sequence[Span]) -> None:
+        self.space = space
+        self.stack_edges = space.edges(stacks)
+        self.roots = self.others = Pointers(*np.empty((2, 0), space.dtype))
+        self.object_starts = self.roots.values
+        self._target = target
+        self._module_edges = space.edges(modules)
+        self._has_gaps = False
+
+    def fill(self, chunks: Sequence[Chunk], workers: Workers, token: Token) -> Status:
+        sweep = Sweep(((chunk, chunk.stop - chunk.start) for chunk in chunks), self._read)
+        found = sweep.run(workers, token)
+        self.roots = self._by_value([roots for roots, _ in found])
+        parts = [others for _, others in found]
+        found.clear()
+        self.others = self._by_value(parts)
+        self.object_starts = self._object_starts()
+        return Status(sweep.termination, self._has_gaps or any(chunk.start == chunk.end for chunk in chunks))
+
+    def _read(self, chunk: Chunk, buffer: Array) -> tuple[Pointers, Pointers]:
+        data = buffer[: chunk.stop - chunk.start]
+        for start, end in read_around_gaps(self._target, chunk.start, data.data):
+            data[start - chunk.start : end - chunk.start] = 0xFF
+            self._has_gaps = True
+        indices, values = self.space.pointers_among(data.view(np.int64))
+        first = self.space.places(np.array([chunk.start]))[0]
+        found = Pointers(indices.astype(self.space.dtype) * 8 + first, values)
+        is_root = is_inside(self._module_edges, found.slots)
+        return found.chosen(is_root), found.chosen(~is_root) if is_root.any() else found
+
+    def _by_value(self, parts: list[Pointers]) -> Pointers:
+        """Empties `parts` as it goes, to keep the peak low."""
+        rows = np.empty((sum(len(part.slots) for part in parts), 2), self.space.dtype)
+        filled = 0
+        while parts:
+            slots, values = parts.pop()
+            rows[filled : filled + len(slots), 0], rows[filled : filled + len(slots), 1] = slots, values
+            filled += len(slots)
+        if rows.itemsize == 4:
+            rows.view(np.uint64).reshape(-1).sort()  # a row is one number, with the value as its high half
+            return Pointers(rows[:, 0].copy(), rows[:, 1].copy())
+        order = np.argsort(rows[:, 1])
+        for column in rows.T:
+            column[:] = column[order]
+        del order
+        return Pointers(rows[:, 0].copy(), rows[:, 1].copy())
+
+    def _object_starts(self) -> Array:
+        """Aligned places that are pointed at. Stacks do not count: they are full of pointers to single fields."""
+        starts = [self.roots.values[self.roots.values % 8 == 0]]
+        for first in range(0, len(self.others.slots), BATCH):
+            slots, values = self.others.chosen(slice(first, first + BATCH))
+            starts.append(_without_repeats(values[(values % 8 == 0) & ~is_inside(self.stack_edges, slots)]))
+        joined = np.concatenate(starts)
+        starts.clear()
+        joined.sort()
+        return _without_repeats(joined)
+
+
+def _without_repeats(rising: Array) -> Array:
+    is_new = np.ones(len(rising), bool)
+    np.not_equal(rising[1:], rising[:-1], out=is_new[1:])
+    return rising[is_new]

@@ -1,0 +1,93 @@
+"""Pointer paths in a file of a process's script folder."""
+
+import json
+from pathlib import Path as FilePath
+from typing import Any
+
+from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.paths import check_name, written_atomically
+from memscope_mcp.scanning.pointers.paths import MAX_DEPTH, MAX_PATHS, Path, PathSet
+from memscope_mcp.scanning.sets import Status
+from memscope_mcp.settings import MIB
+from memscope_mcp.target import USER_SPACE_END
+
+FORMAT, VERSION = "memscope pointer paths", 1
+SUFFIX = ".paths.json"
+_MAX_FILE = 64 * MIB
+
+
+def file_name(name: str) -> str:
+    return check_name(check_name(name).removesuffix(SUFFIX) + SUFFIX)
+
+
+def save(folder: FilePath, name: str, paths: PathSet) -> FilePath:
+    path = _existing([folder], name) or folder / file_name(name)
+    head = {"format": FORMAT, "version": VERSION, "description": paths.description, "status": paths.status._asdict()}
+    rows = ",\n".join(json.dumps([row.module, *row.offsets]) for row in paths.paths)
+    text = json.dumps({**head, "modules": paths.module_sizes}).removesuffix("}") + f', "paths": [\n{rows}\n]}}\n'
+    try:
+        with written_atomically(path) as file:
+            file.write(text.encode())
+    except OSError as error:
+        detail = f"Cannot write {path}: {error.strerror}. An earlier file of that name is unchanged."
+        raise MemscopeError(Code.STORAGE_FAILED, detail) from None
+    return path
+
+
+def load(folders: list[FilePath], name: str) -> PathSet:
+    if not (path := _existing(folders, name)):
+        names = [path.name.removesuffix(SUFFIX) for path in _listed(folders)]
+        detail = f"There are no saved paths {quoted(name)} in {folders[0]}.{suggestion(name, names)}"
+        raise MemscopeError(Code.SET_NOT_FOUND, detail, hint=f"It has: {', '.join(names[:30]) or 'none'}.")
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE + 1)
+    except OSError as error:
+        raise MemscopeError(Code.READ_FAILED, f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        return parse(data)
+    except MemscopeError as error:
+        raise MemscopeError(error.error, f"Cannot use {path}: {error}.") from None
+
+
+def parse(data: bytes) -> PathSet:
+    _require(len(data) <= _MAX_FILE, f"it is larger than {_MAX_FILE} bytes")
+    try:
+        stored = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise MemscopeError(Code.INVALID_FILE, f"it is damaged, or not JSON ({error})") from None
+    _require(isinstance(stored, dict) and stored.get("format") == FORMAT, "it is not a file of pointer paths")
+    _require(type(version := stored.get("version")) is int and version >= 1, "it has no version")
+    if version > VERSION:
+        detail = f"it has the format version {quoted(version)}, and this server knows only {VERSION}; upgrade it"
+        raise MemscopeError(Code.UNSUPPORTED_FORMAT, detail)
+    modules, rows, status = stored.get("modules"), stored.get("paths"), stored.get("status")
+    _require(isinstance(modules, dict) and all(map(_is_offset, modules.values())), "its modules are damaged")
+    _require(isinstance(rows, list) and len(rows) <= MAX_PATHS, f"its paths are not a list of at most {MAX_PATHS}")
+    fields = [status.get(key) for key in Status._fields] if isinstance(status, dict) else []
+    _require(list(map(type, fields)) == [str, bool], "its status is damaged")
+    for number, row in enumerate(rows, 1):
+        has_shape = isinstance(row, list) and 2 <= len(row) <= MAX_DEPTH + 2 and isinstance(row[0], str)
+        _require(has_shape and row[0] in modules and all(map(_is_offset, row[1:])), f"path {number} is damaged")
+    paths = [Path(module, tuple(offsets)) for module, *offsets in rows]
+    return PathSet(str(stored.get("description", "")), paths, modules, Status(*fields))  # type: ignore[arg-type]
+
+
+def _is_offset(value: Any) -> bool:
+    return type(value) is int and 0 <= value < USER_SPACE_END
+
+
+def _require(condition: bool, cause: str) -> None:
+    if not condition:
+        raise MemscopeError(Code.INVALID_FILE, cause)
+
+
+def _existing(folders: list[FilePath], name: str) -> FilePath | None:
+    """In any case, as on Windows."""
+    wanted = file_name(name)
+    found = [path for path in _listed(folders) if path.name.casefold() == wanted.casefold()]
+    return next((path for path in found if path.name == wanted), found[0] if found else None)
+
+
+def _listed(folders: list[FilePath]) -> list[FilePath]:
+    return [path for folder in folders for path in sorted(folder.glob(f"*{SUFFIX}"))]

@@ -1,0 +1,101 @@
+"""Scans a target for pointer paths, and filters them."""
+
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.cancel import Token
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.scanning.engine import Workers
+from memscope_mcp.scanning.plan import Plan
+from memscope_mcp.scanning.pointers.paths import Path, PathSet, destinations
+from memscope_mcp.scanning.pointers.pointer_map import PointerMap, Space
+from memscope_mcp.scanning.pointers.search import OBJECT_COST, Search
+from memscope_mcp.scanning.scope import WRITABLE_MEMORY
+from memscope_mcp.scanning.sets import Status
+from memscope_mcp.scanning.values.condition import Condition, dtype_of
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.session.pages import committed, describe_page
+from memscope_mcp.target import ALL_MEMORY, Module, Span
+from memscope_mcp.values.types import Scalar
+
+_LIBRARY_COST, _SYSTEM_LIBRARY_COST = 256, 2 * OBJECT_COST  # the system's point to heap blocks only in passing
+_SYSTEM_FOLDER = re.compile(r"(/usr)?/lib(64)?/|[a-z]:\\windows\\", re.IGNORECASE)
+
+
+class PathQuery(NamedTuple):
+    goal: int
+    max_depth: int
+    max_offset: int
+    max_results: int
+    modules: list[Module]  # where paths may start
+
+
+def scan_paths(lease: Lease, query: PathQuery, workers: Workers, token: Token) -> PathSet:
+    target, goal, modules = lease.target, query.goal, lease.modules.ordered_by_base
+    if not committed(target, [goal]):
+        lease.check_alive()
+        raise MemscopeError(
+            Code.INVALID_ADDRESS, f"No path can lead to {hex_address(goal)}: {describe_page(target, goal)}."
+        )
+    names = {module: name for module in query.modules if (name := _name_in_expressions(lease, module))}
+    found: list[tuple[int, ...]] = [(goal,)]
+    status = Status()
+    if lease.modules.find_by_address(goal) not in names:
+        chunks = list(Plan(target, ALL_MEMORY, WRITABLE_MEMORY.selects).chunks(workers.buffers.chunk_size, 0))
+        space = Space([Span(goal, goal + 1), *(Span(chunk.start, chunk.stop) for chunk in chunks)], query.max_offset)
+        pointers = PointerMap(target, space, [Span(row.base, row.end_exclusive) for row in modules], target.stacks())
+        status = pointers.fill(chunks, workers, token)
+        lease.check_alive()
+        costs = np.array([_root_cost(lease, module) if module in names else -1 for module in modules], np.int64)
+        owners = np.searchsorted([module.base for module in modules], space.addresses(pointers.roots.slots), "right")
+        search = Search(pointers, goal, query.max_offset, token)
+        found = search.run(costs[owners - 1], query.max_depth, query.max_results)
+        status = status.after(Status(search.termination))
+    paths = [
+        Path(names[module], (root - module.base, *offsets))
+        for root, *offsets in found
+        if (module := lease.modules.find_by_address(root))
+    ]
+    return PathSet(f"to {hex_address(goal)}", paths, {name: module.size for module, name in names.items()}, status)
+
+
+def filter_paths(lease: Lease, earlier: PathSet, wanted: int | tuple[list[Scalar], Condition] | None) -> PathSet:
+    """Those that lead to this address, to such a value, or anywhere at all."""
+    places = destinations(lease, earlier.paths)
+    if isinstance(wanted, int):
+        right, description = {wanted}, f"to {hex_address(wanted)}"
+    elif wanted:
+        types, condition = wanted
+        right = {place for scalar in types for place in _holding(lease, places, scalar, condition)}
+        description = f"to a value {condition}"
+    else:
+        right, description = committed(lease.target, filter(None, places)), "to mapped memory"
+    lease.check_alive()
+    paths = [path for path, place in zip(earlier.paths, places, strict=True) if place in right]
+    return PathSet(f"{earlier.description[-200:]}; {description}", paths, earlier.module_sizes, earlier.status)
+
+
+def _holding(lease: Lease, places: list[int | None], scalar: Scalar, condition: Condition) -> set[int]:
+    peek = lease.target.peeker(scalar.layout)
+    held = {place: value for place in sorted(set(filter(None, places))) if (value := peek(place)) is not None}
+    passed = condition.test(scalar).passes(np.array(list(held.values()), dtype_of(scalar)), None)
+    return {place for place, passes in zip(held, passed.tolist(), strict=True) if passes}
+
+
+def _root_cost(lease: Lease, module: Module) -> int:
+    if module.path == lease.target.identity.path:
+        return 0
+    return _SYSTEM_LIBRARY_COST if _SYSTEM_FOLDER.match(module.path) else _LIBRARY_COST
+
+
+def _name_in_expressions(lease: Lease, module: Module) -> str | None:
+    """Its path where two modules have one name."""
+    for name in (module.name, module.path):
+        with suppress(MemscopeError):
+            if lease.resolve(str(Path(name, (0,)))).value == module.base:
+                return name
+    return None

@@ -1,0 +1,205 @@
+"""Finds the cheapest paths through a pointer map.
+
+Backwards from the goal, each level notes every slot that can reach it in so many steps, with the least cost of doing
+so. A slot is noted once however many ways lead on from it, so cycles and hubs cannot multiply the work. Then, forwards
+from the roots, those costs tell exactly which beginnings of paths are worth going on with.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from memscope_mcp.cancel import Progress, Token
+from memscope_mcp.scanning.engine import EXHAUSTED
+from memscope_mcp.scanning.pointers.pointer_map import BATCH, PointerMap, is_inside
+from memscope_mcp.scanning.storage import Array
+
+# A byte of offset costs 1.
+STEP_COST = 64
+OBJECT_COST = 8192  # for each place passed that something points at: the offset has probably left its object there
+STACK_COST = 8 * OBJECT_COST
+MAX_RESULTS, SEARCH_LIMIT = "max_results", "search_limit"
+_MOST_COST = (1 << 31) - 1
+_LEAST_WIDTH, _POINTERS_PER_WIDTH = 500_000, 6
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class _Level(NamedTuple):
+    """Slots by rising place, the goal among them; what each holds; and the least cost from each to the goal."""
+
+    slots: Array
+    values: Array
+    costs: Array
+
+
+class _Partial(NamedTuple):
+    """Beginnings of paths."""
+
+    totals: Array  # the cost of each one's cheapest ending
+    spent: Array
+    steps: Array  # a row for each: the root's slot, the value there, the next slot, its value, and so on
+
+
+class Search:
+    def __init__(
+        self, pointers: PointerMap, goal: int, max_offset: int, token: Token, width: int | None = None
+    ) -> None:
+        """`width` is the most slots that a level keeps."""
+        self.termination: str = EXHAUSTED
+        self._pointers = pointers
+        self._dtype = pointers.space.dtype
+        self._goal = pointers.space.places(np.array([goal]))
+        self._max_offset = max_offset
+        self._token = token
+        self._width = width or max(_LEAST_WIDTH, len(pointers.others.slots) // _POINTERS_PER_WIDTH)
+
+    def run(self, root_costs: Array, max_depth: int, max_results: int) -> list[tuple[int, ...]]:
+        """Each path as the address of its root and then its offsets, cheapest first."""
+        finished: list[_Partial] = []
+        try:
+            levels = [_Level(self._goal, self._goal, np.zeros(1, np.int32))]
+            while len(levels) < max_depth:
+                self._token.report(Progress(len(levels), max_depth, f"Searching pointers at depth {len(levels)}"))
+                levels.append(self._level_above(levels[-1]))
+            # Some beginnings will turn out to end only in cycles.
+            room = 2 * max_results + 1000
+            partial = self._best(self._roots(levels[-1], root_costs), room)
+            while levels:
+                partial = self._best(self._extended(partial, levels.pop(), room), room)
+                has_arrived = partial.steps[:, -2] == self._goal[0]
+                finished.append(_chosen(partial, has_arrived))
+                partial = _chosen(partial, ~has_arrived)
+        except _StoppedError:
+            pass
+        return self._paths(finished, max_results)
+
+    def _level_above(self, level: _Level) -> _Level:
+        others, ranks = self._pointers.others, self._ranks(level)
+        firsts = self._search(others.values, level.slots.astype(np.int64) - self._max_offset)
+        ends = self._search(others.values, level.slots, "right")
+        np.maximum(firsts[1:], ends[:-1], out=firsts[1:])  # each pointer once
+        parts = [_Level(self._goal, self._goal, np.zeros(1, np.int32))]
+        for _, index in self._batches(firsts, ends):
+            slots, values = others.chosen(index[others.slots[index] != self._goal[0]])
+            costs = self._least_costs(values, level, ranks) + self._slot_costs(slots)
+            parts.append(_Level(slots, values, np.minimum(costs, _MOST_COST).astype(np.int32)))
+            if sum(len(part.slots) for part in parts) > self._width * 3 // 2:
+                parts = [self._narrowed(parts)]
+        del ranks, firsts, ends
+        found = self._narrowed(parts)
+        parts.clear()
+        order = np.argsort(found.slots)
+        return _Level(*(column[order] for column in found))
+
+    def _narrowed(self, parts: list[_Level]) -> _Level:
+        joined = _Level(*map(np.concatenate, zip(*parts, strict=True)))
+        if len(joined.slots) <= self._width:
+            return joined
+        self.termination = SEARCH_LIMIT
+        cheapest = np.argpartition(joined.costs, self._width)[: self._width]
+        return _Level(*(column[cheapest] for column in joined))
+
+    def _roots(self, level: _Level, root_costs: Array) -> list[_Partial]:
+        roots = self._pointers.roots
+        firsts, ends = self._windows(roots.values, level)
+        slots, values = roots.chosen(is_useful := (firsts < ends) & (root_costs >= 0))
+        spent = root_costs[is_useful] + STEP_COST
+        totals = spent + self._least_costs(values, level, self._ranks(level))
+        return [_Partial(totals, spent, np.stack([slots, values], 1))]
+
+    def _extended(self, partial: _Partial, level: _Level, room: int) -> list[_Partial]:
+        """One step further, in every way that can still reach the goal and comes to no object twice."""
+        held, ranks = partial.steps[:, -1], self._ranks(level)
+        before = partial.spent - self._distance(held)
+        parts = [_Partial(partial.totals[:0], partial.spent[:0], np.empty((0, partial.steps.shape[1] + 2), held.dtype))]
+        ceiling = np.iinfo(np.int64).max
+        for owner, index in self._batches(*self._windows(held, level)):
+            totals = before[owner] + ranks[index]
+            owner, index, totals = (column[totals < ceiling] for column in (owner, index, totals))
+            slots, values = level.slots[index], level.values[index]
+            is_new = (partial.steps[owner, 1::2] != values[:, None]).all(1) | (slots == self._goal[0])
+            spent = totals - level.costs[index] + self._slot_costs(slots)
+            parts.append(
+                _chosen(_Partial(totals, spent, np.column_stack([partial.steps[owner], slots, values])), is_new)
+            )
+            if sum(len(part.totals) for part in parts) > 2 * room:
+                parts = [self._best(parts, room)]
+                ceiling = parts[0].totals.max()
+        return parts
+
+    def _best(self, parts: list[_Partial], room: int) -> _Partial:
+        joined = _Partial(*map(np.concatenate, zip(*parts, strict=True)))
+        if len(joined.totals) <= room:
+            return joined
+        self._note_more_results()
+        return _chosen(joined, np.argpartition(joined.totals, room)[:room])
+
+    def _paths(self, finished: list[_Partial], max_results: int) -> list[tuple[int, ...]]:
+        ranked: list[tuple[int, tuple[int, ...]]] = []
+        totals = np.sort(np.concatenate([np.empty(0, np.int64), *(part.totals for part in finished)]))
+        for part in finished:
+            part = _chosen(part, part.totals <= totals[:max_results].max(initial=0))
+            steps = part.steps.astype(np.int64)
+            rows = np.column_stack([self._pointers.space.addresses(steps[:, 0]), steps[:, 2::2] - steps[:, 1:-1:2]])
+            ranked += zip(part.totals.tolist(), map(tuple, rows.tolist()), strict=True)
+        if len(totals) > max_results:
+            self._note_more_results()
+        return [path for _, path in sorted(ranked)[:max_results]]
+
+    def _note_more_results(self) -> None:
+        if self.termination == EXHAUSTED:
+            self.termination = MAX_RESULTS
+
+    def _distance(self, places: Array) -> Array:
+        """The cost of an offset is the difference of this at its two ends."""
+        return places + OBJECT_COST * self._search(self._pointers.object_starts, places, "right")
+
+    def _ranks(self, level: _Level) -> Array:
+        ranks = self._distance(level.slots)
+        ranks += level.costs
+        return ranks
+
+    def _slot_costs(self, slots: Array) -> Array:
+        return STEP_COST + STACK_COST * is_inside(self._pointers.stack_edges, slots)
+
+    def _windows(self, values: Array, level: _Level) -> tuple[Array, Array]:
+        """For each value, the range of the level's slots that an offset can reach."""
+        return self._search(level.slots, values), self._search(level.slots, values + self._max_offset, "right")
+
+    def _least_costs(self, values: Array, level: _Level, ranks: Array) -> Array:
+        """For rising values, each with a slot in its window. The least of a range is that of two that overlap."""
+        least = np.empty(len(values), np.int64)
+        if not len(values):
+            return least
+        firsts, ends = self._windows(values, level)
+        table, origin, sizes, size = ranks[firsts[0] : ends[-1]], firsts[0], ends - firsts, 1
+        while True:  # `table` holds the least of each `size` neighbours
+            fitting = np.flatnonzero((sizes >= size) & (sizes < 2 * size))
+            least[fitting] = np.minimum(table[firsts[fitting] - origin], table[ends[fitting] - origin - size])
+            if 2 * size > sizes.max():
+                return least - self._distance(values)
+            table, size = np.minimum(table[:-size], table[size:]), 2 * size
+
+    def _search(self, rising: Array, places: Array, side: Literal["left", "right"] = "left") -> Array:
+        # With two types of number, NumPy would convert the whole of the larger array.
+        needles = places if places.dtype == self._dtype else np.maximum(places, 0).astype(self._dtype)
+        return np.searchsorted(rising, needles, side)
+
+    def _batches(self, firsts: Array, ends: Array) -> Iterator[tuple[Array, Array]]:
+        """All indices in these ranges, each with the number of its range."""
+        totals = np.cumsum(ends - firsts)
+        for start in range(0, int(totals[-1]) if len(totals) else 0, BATCH):
+            if reason := self._token.stop_reason():
+                self.termination = str(reason)
+                raise _StoppedError
+            numbers = np.arange(start, min(start + BATCH, int(totals[-1])))
+            owner = np.searchsorted(totals, numbers, "right")
+            yield owner, ends[owner] - (totals[owner] - numbers)
+
+
+def _chosen(partial: _Partial, index: Array) -> _Partial:
+    return _Partial(*(column[index] for column in partial))

@@ -1,0 +1,108 @@
+"""Results that are too large for a reply, and so stay on the server under a number."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
+
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.scanning.engine import EXHAUSTED
+from memscope_mcp.session.lease import Lease
+
+if TYPE_CHECKING:
+    from memscope_mcp.scanning.storage import Stored
+
+_IDS_NAMED = 10
+
+
+class Status(NamedTuple):
+    termination: str = EXHAUSTED
+    read_gaps_detected: bool = False
+
+    @property
+    def complete(self) -> bool:
+        return self.termination == EXHAUSTED and not self.read_gaps_detected
+
+    def after(self, earlier: "Status") -> "Status":
+        """What was missing from a set is missing from all that is made of it."""
+        termination = earlier.termination if self.termination == EXHAUSTED else self.termination
+        return Status(termination, self.read_gaps_detected or earlier.read_gaps_detected)
+
+    def fields(self) -> dict[str, Any]:
+        return {"complete": self.complete, **self._asdict()}
+
+
+class ResultSet:
+    kind: ClassVar[str]
+    outlasts_attachment: ClassVar[bool] = False
+
+    def __init__(self, description: str, count: int, status: Status) -> None:
+        self.description = description
+        self.count = count
+        self.status = status
+        self.own_bytes = 0  # beside its arrays
+
+    def stored(self) -> "Iterator[Stored]":
+        """Its arrays, some of which other sets may share."""
+        return iter(())
+
+    def rows(self, lease: Lease, offset: int, limit: int) -> list[dict[str, Any]]:
+        raise MemscopeError(Code.INVALID_ARGUMENT, f"That is a {self.kind}, which diffMemory reads.")
+
+
+_Set = TypeVar("_Set", bound=ResultSet)
+
+
+class Sets:
+    def __init__(self) -> None:
+        self._by_id: dict[int, ResultSet] = {}
+        self._stale: set[int] = set()
+        self._ids = itertools.count(1)
+
+    def add(self, result: ResultSet) -> int:
+        self._by_id[number := next(self._ids)] = result
+        return number
+
+    def get(self, number: int) -> ResultSet:
+        if result := self._by_id.get(number):
+            return result
+        if number in self._stale:
+            detail = f"Set {number} was made in an earlier attachment, whose addresses no longer hold."
+            raise MemscopeError(Code.SET_STALE, detail, hint="Scan again. Only pointer paths outlast an attachment.")
+        known = ", ".join(map(str, list(self._by_id)[-_IDS_NAMED:])) or "none"
+        raise MemscopeError(Code.SET_NOT_FOUND, f"There is no set {number}. The newest are: {known}.")
+
+    def of_kind(self, number: int, kind: type[_Set]) -> _Set:
+        if not isinstance(result := self.get(number), kind):
+            raise MemscopeError(
+                Code.INVALID_ARGUMENT, f"Set {number} is of the kind '{result.kind}', not '{kind.kind}'."
+            )
+        return result
+
+    def drop(self, number: int) -> None:
+        if number not in self._stale:
+            self.get(number)
+            del self._by_id[number]
+        self._stale.discard(number)
+
+    def end_attachment(self) -> None:
+        for number in [number for number, result in self._by_id.items() if not result.outlasts_attachment]:
+            del self._by_id[number]
+            self._stale.add(number)
+
+    def memory_used(self) -> int:
+        arrays = {array for result in self._by_id.values() for array in result.stored()}
+        return sum(array.size for array in arrays if not array.is_spilled)
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "set": number,
+                "kind": result.kind,
+                "description": result.description,
+                "count": result.count,
+                "complete": result.status.complete,
+                "bytes": result.own_bytes + sum(array.size for array in set(result.stored())),
+                "bytes_on_disk": sum(array.size for array in set(result.stored()) if array.is_spilled),
+            }
+            for number, result in self._by_id.items()
+        ]

@@ -1,0 +1,108 @@
+"""First scans and refinements, and the sets that they give."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from memscope_mcp.cancel import Token
+from memscope_mcp.scanning.engine import Workers
+from memscope_mcp.scanning.plan import Chunk, Plan
+from memscope_mcp.scanning.sets import ResultSet, Status
+from memscope_mcp.scanning.storage import Storage, Stored
+from memscope_mcp.scanning.sweep import Sweep
+from memscope_mcp.scanning.values.blocks import Block, Hits, Row
+from memscope_mcp.scanning.values.condition import Condition
+from memscope_mcp.scanning.values.sift import Sifter
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.target import Span, Target, target_exited
+from memscope_mcp.values.types import Scalar
+
+_OVERLAP = 8  # one more than the widest value needs, which keeps the chunks aligned
+
+
+class ValueSet(ResultSet):
+    kind = "values"
+
+    def __init__(self, description: str, types: list[Scalar], blocks: Iterable[Block], status: Status) -> None:
+        self.types = types
+        self.blocks = [block for block in blocks if block.hits]
+        self.lost = 0  # hits of the set before that could no longer be read
+        self._starts = [0, *accumulate(block.total for block in self.blocks)]
+        super().__init__(description, self._starts[-1], status)
+
+    def stored(self) -> Iterator[Stored]:
+        return (array for block in self.blocks for array in block.stored())
+
+    def hits(self, offset: int, limit: int) -> list[Row]:
+        rows: list[Row] = []
+        for index in range(bisect_right(self._starts, offset) - 1, len(self.blocks)):
+            if len(rows) >= limit:
+                break
+            rows += self.blocks[index].rows(max(offset - self._starts[index], 0), limit - len(rows))
+        return rows
+
+    def rows(self, lease: Lease, offset: int, limit: int) -> list[dict[str, Any]]:
+        """`previous` is the value that this set saw or, if that is still there, the one that the set before saw."""
+        peekers = {scalar: lease.target.peeker(scalar.layout) for scalar in self.types}
+        rows = []
+        for address, scalar, seen, earlier in self.hits(offset, limit):
+            value = peekers[scalar](address)
+            previous = earlier if repr(value) == repr(seen) else seen  # as text, since NaN differs from itself
+            place = {"address": address, "at": lease.modules.describe(address)}
+            rows.append({**place, "type": scalar.name, "value": value, "previous": previous})
+        lease.check_alive()
+        return rows
+
+
+class ValueScan(NamedTuple):
+    """What one scan works with."""
+
+    target: Target
+    workers: Workers
+    storage: Storage
+    token: Token
+
+    def first(self, plan: Plan, condition: Condition, types: list[Scalar], alignment: int | None) -> ValueSet:
+        chunks = list(self._chunks(plan))
+        blocks = (_every_slot(chunk, types, alignment) for chunk in chunks)
+        kept, lost, termination = self._sift(blocks, condition, types)
+        status = Status(termination, bool(lost) or any(chunk.start == chunk.end for chunk in chunks))
+        return ValueSet(f"{', '.join(scalar.name for scalar in types)} {condition}", types, kept, status)
+
+    def refine(self, earlier: ValueSet, condition: Condition) -> ValueSet:
+        blocks = [part for block in earlier.blocks for part in (self._parts(block) if block.untouched else [block])]
+        kept, lost, termination = self._sift(blocks, condition, earlier.types)
+        status = Status(termination).after(earlier.status)
+        refined = ValueSet(f"{earlier.description[-200:]}; {condition}", earlier.types, kept, status)
+        refined.lost = lost + earlier.count - sum(block.total for block in blocks)
+        return refined
+
+    def _chunks(self, plan: Plan) -> Iterator[Chunk]:
+        return plan.chunks(self.workers.buffers.chunk_size, _OVERLAP, mark_untouched=True)
+
+    def _parts(self, block: Block) -> Iterator[Block]:
+        """The target may have begun to use some of an untouched block, or have freed it."""
+        end = block.address + block.size
+        for chunk in self._chunks(Plan(self.target, [Span(block.address, end + _OVERLAP)], lambda row: row.readable)):
+            if chunk.start < end:
+                yield block.part(chunk.start, min(chunk.stop, end), untouched=chunk.untouched)
+
+    def _sift(
+        self, blocks: Iterable[Block], condition: Condition, types: Sequence[Scalar]
+    ) -> tuple[list[Block], int, str]:
+        sifter = Sifter(self.target, condition, types, self.storage)
+        sweep = Sweep(((block, 0 if block.untouched else block.size) for block in blocks if block.hits), sifter.sift)
+        results = sweep.run(self.workers, self.token)
+        if not self.target.alive():
+            raise target_exited(self.target.identity.process)
+        return [result.block for result in results], sum(result.lost for result in results), sweep.termination
+
+
+def _every_slot(chunk: Chunk, types: Sequence[Scalar], alignment: int | None) -> Block:
+    hits = []
+    for scalar in types:
+        step = alignment or scalar.size
+        if slots := range(-chunk.start % step, min(chunk.stop, chunk.end - scalar.size + 1) - chunk.start, step):
+            hits.append(Hits.everywhere(scalar, slots))
+    return Block(chunk.start, chunk.stop - chunk.start, hits, chunk.untouched)

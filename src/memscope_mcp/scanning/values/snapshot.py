@@ -1,0 +1,65 @@
+"""A copy of some memory, and how the memory differs from it later."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.scanning.reader import read_around_gaps
+from memscope_mcp.scanning.sets import ResultSet, Status
+from memscope_mcp.scanning.storage import Storage, Stored
+from memscope_mcp.target import Target
+from memscope_mcp.values.types import Scalar, byte_string
+
+_CHANGED, _UNREADABLE = 1, 2
+
+
+class Snapshot(ResultSet):
+    kind = "snapshot"
+
+    def __init__(self, address: int, data: bytes, storage: Storage) -> None:
+        super().__init__(f"{len(data)} bytes at {hex_address(address)}", len(data), Status())
+        self._address = address
+        self._bytes = storage.keep(np.frombuffer(data, np.uint8))
+
+    def stored(self) -> Iterator[Stored]:
+        yield self._bytes
+
+    def diff(self, target: Target, scalar: Scalar | None, offset: int, limit: int) -> tuple[list[dict[str, Any]], int]:
+        """A page of the changed runs, or of the changed values if there is a type; and the count of all."""
+        old = self._bytes.load()
+        holes = read_around_gaps(target, self._address, (new := old.copy()).data)
+        unit = scalar.size if scalar else 1
+        whole = len(old) // unit * unit
+        states = (old[:whole].view(f"u{unit}") != new[:whole].view(f"u{unit}")).view(np.uint8)
+        for hole in holes:
+            states[(hole.start - self._address) // unit : -((self._address - hole.end) // unit)] = _UNREADABLE
+        begins = np.ones(len(states) + 1, bool)
+        begins[1:-1] = states[1:] != states[:-1]
+        if scalar:
+            begins[:-1] |= states == _CHANGED
+        firsts = begins[:-1] & (states != 0)
+        lasts = begins[1:] & (states != 0)
+        rows = []
+        for first, last in zip(*(_nth(marks, offset, limit) for marks in (firsts, lasts)), strict=True):
+            part = slice(first * unit, (last + 1) * unit)
+            row: dict[str, Any] = {"address": self._address + part.start, "size": part.stop - part.start}
+            if states[first] == _UNREADABLE:
+                row["unreadable"] = True
+            else:
+                for key, data in (("old", old[part].tobytes()), ("new", new[part].tobytes())):
+                    row[key] = scalar.layout.unpack(data)[0] if scalar else byte_string(data)
+            rows.append(row)
+        return rows, int(np.count_nonzero(firsts))
+
+
+def _nth(marks: Any, offset: int, limit: int, step: int = 1 << 20) -> list[int]:
+    """Some of the places that are true, without listing them all."""
+    found: list[int] = []
+    for start in range(0, len(marks), step):
+        if len(found) < limit:
+            places = np.flatnonzero(marks[start : start + step])
+            found += (places[offset:][: limit - len(found)] + start).tolist()
+            offset = max(offset - len(places), 0)
+    return found

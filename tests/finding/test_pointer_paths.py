@@ -1,0 +1,137 @@
+import json
+import random
+import struct
+from pathlib import Path
+
+import pytest
+
+from memscope_mcp.errors import MemscopeError
+from memscope_mcp.scanning.pointers import saved
+from tests.support.child import LIBRARY, LIBRARY_SUFFIX, MIB, WINDOWS, copy_as
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "health.paths.json"
+
+
+def true_path(server, child):
+    root = server.lua(f"return formatAddress({child.own_symbol('the_world')})")
+    return f"[[[{root}]+0x150]+0x18]+0x1C"
+
+
+@pytest.mark.parametrize("seed", range(1, 6))
+def test_the_true_path_ranks_above_those_that_only_happen_to_fit(server, child, seed):
+    health = child.do("world", b=seed)
+    found = server.lua(f"return scanPointerPaths({health})")
+    assert found["count"] > 20
+    assert found["sample"][0] == {"path": true_path(server, child), "address": health}
+
+
+def test_a_path_survives_a_restart(shared_server, spawn, unique):
+    server, first = shared_server, spawn(unique)
+    health = first.do("world", b=1)
+    folder = Path(server.ok("attach", process_name=unique)["scripts_dir"])
+    found = server.lua(f"return scanPointerPaths({health}, {{save = 'Santé 1'}})")
+    assert Path(found["saved"]) == folder / "Santé 1.paths.json"
+    assert WINDOWS or Path(found["saved"]).stat().st_mode & 0o777 == 0o600
+    rows = server.lua(f"return scanResults({found['set']}, {{limit = 10000}})")
+    assert {row["address"] for row in rows} == {health}
+    assert {server.read(row["path"], "int32") for row in rows[:: len(rows) // 20]} == {731}
+    first.kill()
+    for seed in (2, 3):
+        again = spawn(unique)
+        health = again.do("world", b=seed)
+        server.ok("attach", process_name=unique)
+        by_value = server.lua("return filterPointerPaths('santé 1', {value = 731, type = 'int32', save = 'Santé 1'})")
+        by_address = server.lua(f"return filterPointerPaths({found['set']}, {{address = '{health:#x}'}})")
+        assert by_value["sample"][0] == by_address["sample"][0] == {"path": true_path(server, again), "address": health}
+        assert by_value["count"] <= by_address["count"] < found["count"] / 2
+        kept = Path(found["saved"]).read_bytes()
+        reply = server.ok("lua", script="return filterPointerPaths('Santé 1', {value = 5, save = 'Santé 1'}).count")
+        assert (reply["results"]["return"], Path(found["saved"]).read_bytes()) == (0, kept)
+        again.kill()
+    assert [path.name for path in folder.iterdir()] == ["Santé 1.paths.json"]
+
+
+def test_paths_through_a_stack_come_last(server, child):
+    goal, roots = child.map(), child.own_symbol("zeroed_globals")
+    holder = child.place(bytes(0x800) + struct.pack("<Q", goal))
+    child.poke(slot := child.do("thread_stack") - 0x600, struct.pack("<Q", goal))  # below all that the thread uses
+    child.poke(roots, struct.pack("<QQ", slot, holder))
+    script = f"return scanResults(scanPointerPaths({goal}, {{max_depth = 2, max_offset = 0x800}}), {{limit = 9999}})"
+    paths = [row["path"] for row in server.lua(script)]
+    by_stack, by_heap = (server.lua(f"return formatAddress({roots + offset})") for offset in (0, 8))
+    assert paths.index(f"[[{by_heap}]+0x800]+0x0") < paths.index(f"[[{by_stack}]+0x0]+0x0")
+
+
+def test_an_address_in_a_module_is_its_own_path(server, child):
+    (row,) = server.lua(f"return scanPointerPaths('{child.name}!data_marker').sample")
+    assert (row["path"].startswith(f"{child.name}+0x"), row["address"]) == (True, child.do("own_marker"))
+
+
+def test_a_module_with_an_awkward_name(server, child, tmp_path):
+    library = copy_as(LIBRARY, tmp_path / f"2nd [lib] é{LIBRARY_SUFFIX}")
+    child.poke(child.symbol(library, "library_pointer"), struct.pack("<Q", goal := child.map()))
+    assert "refresh" in server.ok("lua", script=f"scanPointerPaths({goal}, {{max_depth = 1}})")["note"]
+    server.ok("modules", refresh=True)
+    (row,) = server.lua(
+        f"return scanPointerPaths({goal + 4}, {{max_depth = 1, modules = {{'{library.name}'}}}}).sample"
+    )
+    assert server.ok("read", address=row["path"], type_name="int32")["address"] == f"0x{goal + 4:X}"
+
+
+def test_a_hub_cannot_blow_the_search_up(server, child):
+    hub = child.map(8 * MIB)
+    child.poke(hub, struct.pack("<Q", hub))
+    child.do("repeat", hub, 8 * MIB, "8")
+    child.poke(child.own_symbol("current_player"), struct.pack("<Q", hub))
+    reply = server.ok("lua", script=f"return scanPointerPaths({hub + 4}, {{max_depth = 8}})")
+    found = reply["results"]["return"]
+    assert (found["sample"][0]["path"].endswith("]+0x4"), found["status"]["termination"]) == (True, "search_limit")
+    assert "not complete" in reply["note"]
+
+
+def test_bad_input(server, child):
+    health = child.do("world", b=1)
+    found = server.lua(f"return scanPointerPaths({health}, {{max_depth = 3, save = 'whole'}})")
+    file = Path(found["saved"])
+    file.with_name("cut.paths.json").write_bytes(file.read_bytes()[:-20])
+    file.with_name("newer.paths.json").write_text(json.dumps({**json.loads(file.read_text()), "version": 2}))
+    file.with_name("folder.paths.json").mkdir(exist_ok=True)
+    for call, code, cause in [
+        ("filterPointerPaths('cut')", "INVALID_FILE", "damaged"),
+        ("filterPointerPaths('newer')", "UNSUPPORTED_FORMAT", "version 2"),
+        ("filterPointerPaths('hwole')", "SET_NOT_FOUND", "'whole'"),
+        ("filterPointerPaths('../whole')", "INVALID_ARGUMENT", "refused"),
+        ("filterPointerPaths('whole', {value = 1.5})", "VALUE_OUT_OF_RANGE", "fraction"),
+        ("filterPointerPaths('whole', {value = 1, address = 1})", "INVALID_ARGUMENT", "address"),
+        ("filterPointerPaths('whole', {save = 'folder'})", "STORAGE_FAILED", "folder.paths.json"),
+        (f"refineScan({found['set']}, 'changed')", "INVALID_ARGUMENT", "paths"),
+        (f"scanPointerPaths({health}, {{save = 'NUL'}})", "INVALID_ARGUMENT", "device"),
+        (f"scanPointerPaths({health}, {{max_depth = 99}})", "INVALID_ARGUMENT", "1 to 12"),
+        ("scanPointerPaths(16)", "INVALID_ADDRESS", "nothing is mapped"),
+    ]:
+        assert cause in server.lua_failure(code, call)["detail"], call
+    assert not list(file.parent.glob("*.tmp"))
+    assert server.lua("return filterPointerPaths('whole').count") == found["count"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_of_version_1(encoding):
+    paths = saved.parse(SAMPLE.read_text().replace("\n", "\r\n").encode(encoding))
+    assert list(map(str, paths.paths)) == ["[[[game.exe+0x16058]+0x150]+0x18]+0x1C", '"Thé Engine.dll"+0x10']
+    assert (paths.status.termination, paths.module_sizes["game.exe"]) == ("max_results", 110592)
+
+
+def test_a_mutated_file_opens_or_is_refused():
+    rng, whole, codes = random.Random(1), SAMPLE.read_bytes(), set()
+    for _ in range(3000):
+        at = rng.randrange(len(whole))
+        data = (
+            whole[:at]
+            + rng.choice([b"", b"-", b".5", b"[", b"null,", b'"', b"\xff", b"9" * 30])
+            + whole[at + rng.randrange(4) :]
+        )
+        try:
+            list(map(str, saved.parse(data).paths))
+        except MemscopeError as error:
+            codes.add(error.error)
+    assert codes == {"INVALID_FILE", "UNSUPPORTED_FORMAT"}
