@@ -4,11 +4,12 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import capture, exports, growth, hooks, scans, scripting
+from benchmarks import capture, exports, growth, hooks, scans, scripting, values
 from benchmarks.report import Report
 
 SUITES = {
     "scans": scans.measure,
+    "values": values.measure,
     "growth": growth.measure,
     "scripting": scripting.measure,
     "hooks": hooks.measure,
@@ -20,6 +21,7 @@ parser = argparse.ArgumentParser("dev.py bench")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all")
 parser.add_argument("--peer", type=Path, help="the folder in which memscope-mcp 0.4.0 is installed")
 parser.add_argument("--frida", type=Path, help="the folder in which Frida is installed")
+parser.add_argument("--editor", type=Path, help="the folder in which PyMemoryEditor is installed")
 options = parser.parse_args()
 if unknown := set(options.suites) - SUITES.keys():
     parser.error(f"there is no suite {unknown.pop()}")
@@ -27,5 +29,5 @@ print(f"{os.cpu_count()} cores, Python {platform.python_version()}")
 report = Report()
 with tempfile.TemporaryDirectory() as home:
     for name in options.suites or SUITES:
-        SUITES[name](report, Path(home), options.peer or (options.frida if name == "hooks" else None))
+        SUITES[name](report, Path(home), options.peer or {"hooks": options.frida, "values": options.editor}.get(name))
 print(f"\n{report.missed} of {report.targets} targets missed.")

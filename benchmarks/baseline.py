@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.report import expect
@@ -11,9 +11,9 @@ from tests.support.child import MIB
 from tests.support.client import Server
 
 
-def bare_reader(pid: int, size: int) -> Callable[[int], bool]:
+def bare_reader(pid: int, size: int, memory: mmap.mmap | None = None) -> Callable[[int], bool]:
     """One system call that reads `size` bytes, with all that can be prepared in advance prepared."""
-    buffer = (ctypes.c_char * size).from_buffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))  # aligned, so fastest
+    buffer = (ctypes.c_char * size).from_buffer(memory or _aligned(size))
     if sys.platform == "win32":
         process, read = _open_process(pid), ctypes.WinDLL("kernel32").ReadProcessMemory
         read.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
@@ -33,6 +33,18 @@ def copy_loop(pid: int, start: int, size: int) -> Callable[[], None]:
     """The copy limit: 1 MiB reads on one thread."""
     read = bare_reader(pid, MIB)
     return lambda: expect(all(map(read, range(start, start + size, MIB))), True)
+
+
+def bare_chunks(pid: int, start: int, size: int) -> Iterator[mmap.mmap]:
+    read = bare_reader(pid, MIB, memory := _aligned(MIB))
+    for address in range(start, start + size, MIB):
+        expect(read(address), True)
+        yield memory
+
+
+def _aligned(size: int) -> mmap.mmap:
+    """The kernel copies fastest into it."""
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 
 
 def peer_command(folder: Path) -> list[str]:

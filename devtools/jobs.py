@@ -75,7 +75,13 @@ def bench(only: str | None, arguments: list[str]) -> int:
         if platform.system != sys.platform:
             peer = ["--peer", wine.windows_path(wine.prepare_peer("memscope-mcp==0.4.0"))]
         elif wine.available():
-            peer = ["--frida", str(native.prepare_peer("frida"))]
+            system_program(("scanmem",), "scanmem")
+            peer = [
+                "--frida",
+                str(native.prepare_peer("frida")),
+                "--editor",
+                str(native.prepare_peer("PyMemoryEditor")),
+            ]
         print(f"\nBenchmarks: {platform.title}", flush=True)
         failed |= _stream(platform, "-m", "benchmarks", *peer, *arguments)
     return failed

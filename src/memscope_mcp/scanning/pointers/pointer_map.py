@@ -120,17 +120,22 @@ class PointerMap:
 
     def _object_starts(self) -> Array:
         """Aligned places that are pointed at. Stacks do not count: they are full of pointers to single fields."""
-        starts = [self.roots.values[self.roots.values % 8 == 0]]
-        for first in range(0, len(self.others.slots), BATCH):
-            slots, values = self.others.chosen(slice(first, first + BATCH))
-            starts.append(_without_repeats(values[(values % 8 == 0) & ~is_inside(self.stack_edges, slots)]))
-        joined = np.concatenate(starts)
-        starts.clear()
-        joined.sort()
-        return _without_repeats(joined)
+        starts = np.empty(len(self.roots.slots) + len(self.others.slots), self.space.dtype)
+        count = 0
+        for pointers in (self.roots, self.others):
+            for first in range(0, len(pointers.slots), BATCH):
+                slots, values = pointers.chosen(slice(first, first + BATCH))
+                values = values[(values % 8 == 0) & ~is_inside(self.stack_edges, slots)]
+                starts[count : (count := count + len(values))] = values
+        return _distinct(starts[:count])
 
 
-def _without_repeats(rising: Array) -> Array:
-    is_new = np.ones(len(rising), bool)
-    np.not_equal(rising[1:], rising[:-1], out=is_new[1:])
-    return rising[is_new]
+def _distinct(values: Array) -> Array:
+    """Like `np.unique`, but in place."""
+    values.sort()
+    count = min(len(values), 1)
+    for first in range(1, len(values), BATCH):
+        batch = values[first - 1 : first + BATCH]
+        fresh = batch[1:][batch[1:] != batch[:-1]]
+        values[count : (count := count + len(fresh))] = fresh
+    return values[:count]
