@@ -110,7 +110,13 @@ def measure(report: Report, home: Path, editor_folder: Path | None) -> None:
         for title, work, most_time, unit, most_memory in (
             ("pointer paths, depth 5", Heap.paths, 40, (heap.pointers, "bytes a pointer"), 32),
             ("unknown, then changed", Heap.unknown_then_changed, 12, (HEAP, "x the bytes"), 1.2),
-            ("  with a quarter changed", partial(Heap.unknown_then_changed, step=16), None, (HEAP, "x the bytes"), 1.2),
+            (
+                "  a quarter changed, which spills",
+                partial(Heap.unknown_then_changed, step=16),
+                None,
+                (HEAP, "x the bytes"),
+                None,
+            ),
         ):
             time, limit, added = timed(title, work)
             speed = report.at_most(time / limit, most_time, "x the copy time")

@@ -62,13 +62,33 @@ def test_a_path_is_followed_afresh_and_waits_while_it_is_broken(server, child):
     assert (number_at(child, first), number_at(child, second)) == (5, 731)
 
 
+def test_undo_restores_a_frozen_value_that_the_program_keeps_changing(server, child):
+    health = child.do("world", b=1)
+    for _ in range(5):
+        server.lua(f"freezeValue({health}, 'int32', 999)")
+        child.poke(health, struct.pack("<i", 5))
+        assert (server.lua("return undoChanges().conflicts"), number_at(child, health)) == ([], 731)
+
+
+def test_of_two_freezes_that_meet_the_newer_holds(server, child):
+    first, second = (child.place(struct.pack("<i", value)) for value in (1, 2))
+    pointers = child.place(struct.pack("<QQ", first, second))
+    server.lua(f"freezeValue('[{pointers}]', 'int32', 10) freezeValue('[{pointers + 8}]', 'int32', 20)")
+    child.poke(pointers + 8, struct.pack("<Q", first))
+    wait_until(lambda: "problem" in server.lua("return listFreezes()")[0])
+    time.sleep(0.1)
+    assert (number_at(child, first), server.lua("return #listChanges()")) == (20, 3)
+    server.lua("undoChanges()")
+    assert (number_at(child, first), number_at(child, second)) == (1, 2)
+
+
 def test_a_second_freeze_takes_over_and_detach_ends_all(server, child):
     block = child.place(struct.pack("<ii", 1, 2))
     server.lua(
         f"freezeValue({block}, 'int32', 7) freezeValue('{block:#x}', 'int32', 8) freezeValue({block + 4}, 'int')"
     )
     assert [row["value"] for row in server.lua("return listFreezes()")] == [8, 2]
-    server.lua("undoChanges(3)")
+    server.lua("undoChanges(listChanges()[3])")
     assert stays_at(child, block + 4, 5)
     server.ok("attach", pid=child.pid)
     assert (stays_at(child, block, 5), server.lua("return {listFreezes(), listChanges()}")) == (True, [[], []])

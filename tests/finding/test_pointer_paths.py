@@ -48,7 +48,8 @@ def test_a_path_survives_a_restart(shared_server, spawn, unique):
         reply = server.ok("lua", script="return filterPointerPaths('Santé 1', {value = 5, save = 'Santé 1'}).count")
         assert (reply["results"]["return"], Path(found["saved"]).read_bytes()) == (0, kept)
         again.kill()
-    assert [path.name for path in folder.iterdir()] == ["Santé 1.paths.json"]
+    assert {path.name for path in folder.iterdir()} == {f"Santé 1{part}.paths.json" for part in ("", ".1", ".2")}
+    assert len(saved.load([folder], "Santé 1.1").paths) == found["count"]
 
 
 def test_paths_through_a_stack_come_last(server, child):
@@ -87,6 +88,8 @@ def test_a_hub_cannot_blow_the_search_up(server, child):
     found = reply["results"]["return"]
     assert (found["sample"][0]["path"].endswith("]+0x4"), found["status"]["termination"]) == (True, "search_limit")
     assert "not complete" in reply["note"]
+    script = f"return scanPointerPaths({hub + 4}, {{max_depth = 12, timeout_ms = 20}}).status.termination"
+    assert server.lua(script) == "timeout"
 
 
 def test_bad_input(server, child):

@@ -99,6 +99,8 @@ def test_memory_that_is_first_used_between_two_scans(server, child):
         ("scanValue(300, {type = 'uint8'})", "VALUE_OUT_OF_RANGE", "0 to 255"),
         ("scanValue(1.5)", "VALUE_OUT_OF_RANGE", "fraction"),
         ("scanValue(1e300, {type = 'float'})", "VALUE_OUT_OF_RANGE", "infinite"),
+        ("scanValue(1, {tolerance = '1e9999999'})", "VALUE_OUT_OF_RANGE", "every type"),
+        ("scanValue(1, {op = false})", "INVALID_ARGUMENT", "op must"),
         ("scanValue('lots')", "INVALID_ARGUMENT", "'lots'"),
         ("scanValue(true)", "INVALID_ARGUMENT", "number"),
         ("scanValue(1, {type = 'cstring'})", "INVALID_ARGUMENT", "cstring"),
@@ -160,6 +162,18 @@ def test_progress(server, child):
     script = f"local start = os.time() while os.time() < start + 2 do {scan} end"
     server.portal.call(lambda: server.client.call_tool("lua", {"script": script}, progress_callback=note))
     assert any(message.endswith("of 64 MiB") for message in messages), messages
+
+
+@pytest.mark.parametrize("scan", ["scanValue(5, {type = {'i16', 'f64'}, alignment = 1})", "scanPointerPaths(BLOCK)"])
+def test_cancellation(raw, child, scan):
+    block = child.map(64 * MIB)
+    child.do("heap", block, 64 * MIB)
+    assert raw.call("attach", pid=child.pid)["success"]
+    request = raw.start("lua", script=f"BLOCK = {block} while true do dropScan({scan}) end")
+    raw.await_progress()
+    raw.notify("cancelled", requestId=request)
+    reply = raw.call("lua", script="return BLOCK")
+    assert (reply["results"]["return"], "note" in reply) == (block, False)  # Lua did not have to be started afresh
 
 
 def test_sets_spill_to_files_that_a_crash_does_not_leave(tmp_path, child):

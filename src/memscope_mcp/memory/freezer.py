@@ -2,10 +2,10 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.debug_session import DebugSession
@@ -17,6 +17,12 @@ MAX_FREEZES = 256
 _PERIOD_SECONDS = 0.01
 _REST_FACTOR = 4  # slow rounds take a fifth of the time at most
 _PATIENCE_SECONDS = 1.0
+_PLACES_KEPT = 1024
+
+
+class _Place(NamedTuple):
+    change_id: int
+    seen: int  # the journal's newest id at the last visit
 
 
 @dataclass(eq=False)
@@ -28,21 +34,26 @@ class Freeze:
     address: int | None = None  # where the expression last led
     problem: str | None = None
     rewrites: int = 0
-    change_ids: set[int] = field(default_factory=set)
-    journalled: dict[int, int] = field(default_factory=dict)  # by address: the journal's newest id at the last write
+    places: dict[int, _Place] = field(default_factory=dict)  # by address, the longest unvisited first
 
-    def apply(self, lease: Lease) -> None:
+    def apply(self, lease: Lease, rivals: Sequence["Freeze"] = ()) -> None:
         """The journal gets the first write to a place, and the first after any other write of ours to it."""
         journal, size = lease.attachment.journal, len(self.data)
         self.address = None
         self.address = address = lease.resolve(self.expression).value
-        seen = journal.newest_id
-        if address not in self.journalled or journal.touched_since(self.journalled[address], address, size):
-            self.change_ids.add(seen := lease.write(address, self.data, kind=Kind.FREEZE))
+        if any(rival.overlaps(address, size) for rival in rivals):
+            raise MemscopeError(Code.INVALID_STATE, "A newer freeze leads to the same place.")
+        seen, place = journal.newest_id, self.places.get(address)
+        if not place or journal.touched_since(place.seen, address, size):
+            seen = lease.write(address, self.data, kind=Kind.FREEZE)
+            place = _Place(seen, seen)
         elif read_prefix(lease.target, address, size) != self.data:
             lease.write(address, self.data, kind=None)
             self.rewrites += 1
-        self.journalled[address] = seen
+        self.places.pop(address, None)
+        self.places[address] = place._replace(seen=seen)
+        if len(self.places) > _PLACES_KEPT:
+            del self.places[next(iter(self.places))]
 
     def overlaps(self, address: int, size: int) -> bool:
         return self.address is not None and -len(self.data) < self.address - address < size
@@ -94,7 +105,19 @@ class Freezer:
 
     def behind(self, changes: list[Change]) -> list[Freeze]:
         ids = {change.id for change in changes}
-        return [freeze for freeze in self.freezes if freeze.change_ids & ids]
+        return [freeze for freeze in self.freezes if any(row.change_id in ids for row in freeze.places.values())]
+
+    def apply_all(self, lease: Lease) -> set[int]:
+        """Gives the ids of the changes that are being kept in place just now."""
+        applied: list[Freeze] = []
+        for freeze in reversed(self.freezes):
+            try:
+                freeze.apply(lease, applied)
+                freeze.problem = None
+                applied.append(freeze)
+            except MemscopeError as error:
+                freeze.problem = error.detail
+        return {freeze.places[freeze.address].change_id for freeze in applied if freeze.address}
 
     def close(self) -> None:
         with self.paused():
@@ -109,12 +132,7 @@ class Freezer:
                 if not self.freezes or not lease or lease.target is not self._target or not self._target.alive():
                     self._is_running = False
                     return
-                for freeze in self.freezes:
-                    try:
-                        freeze.apply(lease)
-                        freeze.problem = None
-                    except MemscopeError as error:
-                        freeze.problem = error.detail
+                self.apply_all(lease)
             rest = max(_PERIOD_SECONDS, _REST_FACTOR * (time.monotonic() - started))
 
 

@@ -31,12 +31,13 @@ class Undo:
         self._restore = restore
         self._rewritten: dict[int, dict[tuple[int, int], Change]] = {}  # by page
 
-    def run(self, changes: Sequence[Change], check: Callable[[], None]) -> None:
+    def run(self, changes: Sequence[Change], frozen: set[int], check: Callable[[], None]) -> None:
+        """What the target has written over a change in `frozen` is no conflict: the freeze was about to replace it."""
         for change in reversed(changes):
             check()
             now = read_prefix(self._lease.target, change.address, len(change.new))
             try:
-                self._undo(change, now)
+                self._undo(change, change.new[: len(now)] if change.id in frozen else now)
             except MemscopeError as error:
                 if error.error is Code.TARGET_EXITED:
                     raise

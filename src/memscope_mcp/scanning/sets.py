@@ -91,7 +91,8 @@ class Sets:
 
     def memory_used(self) -> int:
         arrays = {array for result in self._by_id.values() for array in result.stored()}
-        return sum(array.size for array in arrays if not array.is_spilled)
+        own_bytes = sum(result.own_bytes for result in self._by_id.values())
+        return own_bytes + sum(array.size for array in arrays if not array.is_spilled)
 
     def rows(self) -> list[dict[str, Any]]:
         return [

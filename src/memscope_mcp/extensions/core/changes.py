@@ -34,7 +34,8 @@ class Freezes(Functions):
     def freeze(self, address: Value, type: Text, value: Data = None) -> bool:
         """Keeps a value in place by rewriting it every 10 ms, until unfreezeValue, undoChanges or detach. Without a
         value, a number keeps its present one. An address given as text is resolved afresh each time, so a pointer
-        path follows its object, and waits while it is broken."""
+        path follows its object, and waits while it is broken. Unfreeze before the program frees the object: a write
+        to freed memory can crash it."""
         place, value_type = to_address(address, self.engine.interpreter), find_type(type)
         with self.server.freezing.use() as (freezer, lease):
             lease.attachment.check_changeable()
@@ -100,7 +101,7 @@ class Changes(Functions):
     @lua_function(
         "listChanges",
         fails=Fails.ERROR_TABLE,
-        example='writeByte(player, 1)\nlistChanges() --> {{id = 1, address = player, old = "DB", new = "01"}}',
+        example='writeByte(player, 1)\nlistChanges() --> {{id = 1, address = player, new = "01"}}',
         yields_to_plugins=True,
     )
     def list_changes(self, options: Options = None) -> list[dict[str, Any]]:
@@ -130,10 +131,11 @@ class Changes(Functions):
         no longer had."""
         with self.server.freezing.use() as (freezer, lease):
             lease.attachment.check_changeable()
+            frozen = freezer.apply_all(lease)
             changes = _chosen(lease.attachment.journal, id)
             freezer.remove(freezer.freezes if id is None else freezer.behind(changes))
             undo = Undo(lease, partial(self._refuse_hooked, lease), partial(_restore, lease))
-            undo.run(changes, self.engine.run.check)
+            undo.run(changes, frozen, self.engine.run.check)
             conflicts = [
                 {**_row(lease, change), "now": byte_string(now[:_BYTES_SHOWN]), "reason": reason}
                 for change, now, reason in undo.conflicts[:_CONFLICTS_SHOWN]
@@ -166,7 +168,9 @@ def _chosen(journal: Journal, given: Any) -> list[Change]:
     changes = journal.changes()
     if given is None:
         return changes
-    if isinstance(given, dict):
+    if isinstance(given, dict) and "id" in given:  # a row of listChanges
+        given = given["id"]
+    elif isinstance(given, dict):
         since = option_fields(given, "since").integer("since", 1, 1, 1 << 62)
         return [change for change in changes if change.id >= since]
     if type(given) is int and (found := [change for change in changes if change.id == given]):

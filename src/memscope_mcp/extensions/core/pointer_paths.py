@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from memscope_mcp.errors import MemscopeError
+from memscope_mcp.errors import MemscopeError, quoted
 from memscope_mcp.extensions.core.options import option_fields
 from memscope_mcp.extensions.core.sets import to_set
 from memscope_mcp.extensions.core.value_scans import ValueFunctions
@@ -61,7 +61,8 @@ class PointerPaths(ValueFunctions):
     def filter(self, set_or_name: Value, options: Options = None, *surplus: Surplus) -> dict[str, Any]:
         """Keeps the paths that still lead to options.address, or to options.value (with type, op, high and tolerance
         as for scanValue), as a new set. Use it after each restart until only real paths are left. With neither it keeps
-        all that are not broken. options.save stores the result."""
+        all that are not broken. options.save stores the result; a file that it replaces is kept under the name in
+        `earlier`."""
         from memscope_mcp.scanning.pointers import saved
         from memscope_mcp.scanning.pointers.paths import PathSet
         from memscope_mcp.scanning.pointers.scan import filter_paths
@@ -82,12 +83,15 @@ class PointerPaths(ValueFunctions):
 
         if (value := fields.get("value")) is None:
             fields.bar(("type", "op", "high", "tolerance"), "without a value")
-            address = fields.get("address")
+            if (address := fields.get("address")) is None:
+                self.engine.run.note("There is no address or value to compare, so only broken paths were left out.")
+            elif not isinstance(address, int | str):
+                raise fields.refusal("address", f"must be an address expression or an integer, not {quoted(address)}")
             given = address.encode(errors="replace") if isinstance(address, str) else address
             return None if given is None else to_address(given, self.engine.interpreter)
         fields.bar(["address"], "with a value")
         types = numeric_types(fields)
-        return types, self.condition(fields.get("op") or "eq", value, fields, types, refines=False)
+        return types, self.condition(fields.get("op") if "op" in fields else "eq", value, fields, types, refines=False)
 
     def _folders(self, lease: Lease) -> list[Path]:
         """The one that attach names, and the program's own if it was attached under another name."""
@@ -102,7 +106,7 @@ class PointerPaths(ValueFunctions):
             self.engine.run.note("There are no paths, so nothing was saved, and an earlier file was kept.")
         elif name:
             try:
-                result["saved"] = str(saved.save(self._folders(lease)[0], name, found))
+                result |= saved.save(self._folders(lease)[0], name, found)
             except MemscopeError as error:
                 hint = f"The paths are in set {result['set']}; filterPointerPaths can save them."
                 raise error.recoded(error.error, set=result["set"], hint=hint) from None

@@ -24,9 +24,9 @@ NEAR_PLAYER = '{scope = {kind = "range", start = player, end_exclusive = player 
 FOUND = f"local found = scanValue(731, {NEAR_PLAYER})\n"
 _SAMPLE = 5
 _CAUSES = {
-    Stop.TIMEOUT: "options.timeout_ms ran out before all memory was read",
-    Stop.TARGET_CHANGED: "the attachment was refreshed before all memory was read",
-    "max_results": "only the likeliest options.max_results paths were kept",
+    Stop.TIMEOUT: "options.timeout_ms ran out; narrow the scope, or for paths lower max_depth or max_offset",
+    Stop.TARGET_CHANGED: "the attachment was refreshed meanwhile",
+    "max_results": "as is usual, more paths fit than options.max_results, and the likeliest come first",
     "search_limit": "the search kept only the likeliest pointers; a smaller max_offset or max_depth avoids that",
 }
 

@@ -58,7 +58,7 @@ class ValueScans(ValueFunctions):
             fields.bar(("op", "high", "tolerance"), "without a value")
             condition = Condition(UNKNOWN)
         else:
-            op = fields.get("op") or ("between" if "high" in fields else "eq")
+            op = fields.get("op") if "op" in fields else "between" if "high" in fields else "eq"
             condition = self.condition(op, value, fields, types, refines=False)
         scope = WRITABLE_MEMORY if fields.get("scope") is None else parse_scope(fields.get("scope"), "options.scope")
         with self.session.lease() as lease:
@@ -67,7 +67,9 @@ class ValueScans(ValueFunctions):
                 self.engine.run.note(note)
             plan = Plan(lease.target, resolved.spans, scope.selects)
             found = self._scan(lease, fields).first(plan, condition, types, alignment)
-            if not found.count and "type" not in fields:
+            if not plan.bytes_planned:
+                self.engine.run.note("The scope has no readable memory, so nothing was scanned.")
+            elif not found.count and "type" not in fields:
                 self.engine.run.note('No int32 fits; type = {"int16", "int32", "float", "double"} tries several types.')
             return self.keep(lease, found)
 
@@ -89,6 +91,8 @@ class ValueScans(ValueFunctions):
             op, value, options = "eq", op, value or options
         elif isinstance(value, dict) and options is None:
             value, options = None, value
+        elif op == "between" and type(options) in (int, float):
+            options = {"high": options}
         fields = option_fields(options, *_CONDITION_KEYS)
         earlier = self.server.sets.of_kind(set, ValueSet)
         condition = self.condition(op, value, fields, earlier.types, refines=True)
@@ -137,6 +141,8 @@ class Snapshots(SetFunctions):
         if len(types := numeric_types(fields)) > 1:
             raise fields.refusal("type", "must be one type")
         kept = self.server.sets.of_kind(snapshot, Snapshot)
+        if "type" in fields and (rest := kept.count % types[0].size):
+            self.engine.run.note(f"The last {rest} bytes are no whole {types[0].name}, and were not compared.")
         with self.session.lease() as lease:
             rows, total = kept.diff(lease.target, types[0] if "type" in fields else None, offset, limit)
         if offset + limit < total:

@@ -1,6 +1,8 @@
 """Pointer paths in a file of a process's script folder."""
 
 import json
+import shutil
+from itertools import count
 from pathlib import Path as FilePath
 from typing import Any
 
@@ -20,18 +22,26 @@ def file_name(name: str) -> str:
     return check_name(check_name(name).removesuffix(SUFFIX) + SUFFIX)
 
 
-def save(folder: FilePath, name: str, paths: PathSet) -> FilePath:
-    path = _existing([folder], name) or folder / file_name(name)
+def save(folder: FilePath, name: str, paths: PathSet) -> dict[str, str]:
+    """A file of that name is kept under a number, since one filter with a wrong value would lose its paths."""
+    earlier = _existing([folder], name)
+    path = earlier or folder / file_name(name)
+    report = {"saved": str(path)}
     head = {"format": FORMAT, "version": VERSION, "description": paths.description, "status": paths.status._asdict()}
     rows = ",\n".join(json.dumps([row.module, *row.offsets]) for row in paths.paths)
     text = json.dumps({**head, "modules": paths.module_sizes}).removesuffix("}") + f', "paths": [\n{rows}\n]}}\n'
     try:
+        if earlier:
+            names = (f"{earlier.name.removesuffix(SUFFIX)}.{number}" for number in count(1))
+            report["earlier"] = next(name for name in names if not (folder / (name + SUFFIX)).exists())
+            with earlier.open("rb") as old, written_atomically(folder / (report["earlier"] + SUFFIX)) as file:
+                shutil.copyfileobj(old, file)
         with written_atomically(path) as file:
             file.write(text.encode())
     except OSError as error:
         detail = f"Cannot write {path}: {error.strerror}. An earlier file of that name is unchanged."
         raise MemscopeError(Code.STORAGE_FAILED, detail) from None
-    return path
+    return report
 
 
 def load(folders: list[FilePath], name: str) -> PathSet:

@@ -22,6 +22,7 @@ UNKNOWN = "unknown"
 _TOLERANT = ("eq", "ne", *_STEPS)
 _SYMBOLS = {"=": "eq", "==": "eq", "~=": "ne", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _BEYOND_INTEGERS = Decimal(1 << 65)
+_MOST_EXPONENT = 400
 
 
 class Test(NamedTuple):
@@ -148,9 +149,12 @@ def _number(value: Any, types: Sequence[Scalar], field: str) -> Decimal:
     elif isinstance(value, float):  # 12.5 has one decimal, whatever its binary form
         value = int(value) if value.is_integer() and abs(value) < 1 << 53 else repr(value)
     try:
-        return exact_number(next((scalar for scalar in types if scalar.kind != "float"), types[0]), value)
+        number = exact_number(next((scalar for scalar in types if scalar.kind != "float"), types[0]), value)
     except MemscopeError as error:
         raise error.recoded(Code.INVALID_ARGUMENT, field=field) from None
+    if number.is_finite() and abs(number.adjusted()) > _MOST_EXPONENT:
+        raise MemscopeError(Code.VALUE_OUT_OF_RANGE, f"{quoted(value)} is beyond every type.", field=field)
+    return number
 
 
 def _fitting(value: Any, types: Sequence[Scalar], field: str, *, is_step: bool = False) -> Decimal:
