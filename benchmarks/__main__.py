@@ -4,12 +4,13 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import capture, exports, growth, hooks, scans, scripting, values
+from benchmarks import capture, code, exports, growth, hooks, scans, scripting, values
 from benchmarks.report import Report
 
 SUITES = {
     "scans": scans.measure,
     "values": values.measure,
+    "code": code.measure,
     "growth": growth.measure,
     "scripting": scripting.measure,
     "hooks": hooks.measure,

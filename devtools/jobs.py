@@ -70,7 +70,7 @@ def bench(only: str | None, arguments: list[str]) -> int:
     """measure speed and memory through the MCP boundary, one platform after the other"""
     failed = 0
     for platform in _platforms(only, "test"):
-        programs.build(platform.system)
+        programs.build(platform.system, list_afresh=not arguments or "code" in arguments)
         peer = []
         if platform.system != sys.platform:
             peer = ["--peer", wine.windows_path(wine.prepare_peer("memscope-mcp==0.4.0"))]

@@ -2,10 +2,11 @@
 
 import platform
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
-from devtools import native
+from devtools import listings, native
 from devtools.steps import DEV, ROOT, once, run, system_program
 
 SOURCES = ROOT / "tests" / "programs"
@@ -23,18 +24,44 @@ def compiler(system: str, name: str = "gcc") -> list[str | Path]:
     return [native.PYTHON, "-m", "ziglang", "cc" if name == "gcc" else "c++"]
 
 
-def build(system: str) -> None:
-    """`system` is a value of `sys.platform`."""
+def build(system: str, *, list_afresh: bool = False) -> None:
+    """`system` is a value of `sys.platform`. A benchmark needs objdump's time from the same run."""
     folder = DEV / "programs" / system
+    if list_afresh:
+        (folder / "listing.stamp").unlink(missing_ok=True)
     inputs = (Path(__file__), *sorted(SOURCES.glob("*.[ch]*")))
     once(f"the test programs for {system}", folder / "stamp", inputs, lambda: _compile(system, folder))
+    if platform.machine() in ("x86_64", "AMD64"):
+        _list_foreign_code(system, folder)
+
+
+def _list_foreign_code(system: str, folder: Path) -> None:
+    if system == "linux":
+        name = subprocess.check_output([*compiler(system), "-print-file-name=libc.so.6"], text=True).strip()
+        objdump, module = system_program(("objdump",), "binutils"), Path(name).resolve()
+    else:
+        objdump = system_program(("x86_64-w64-mingw32-objdump", "objdump"), "binutils-mingw-w64-x86-64")
+        home = Path(sys.base_prefix) if sys.platform == "win32" else DEV / "windows-python"
+        module = max(home.glob("python3*.dll"), key=lambda path: path.stat().st_size)
+    inputs, listing = (module, Path(listings.__file__)), folder / "listing.json"
+    once(
+        f"objdump's listing of {module.name}",
+        folder / "listing.stamp",
+        inputs,
+        lambda: listings.write_listing(objdump, module, listing),
+    )
 
 
 def _compile(system: str, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     cc = [*compiler(system), "-O2", "-Wall"]
     workloads = [*compiler(system, "g++"), "-O2", "-Wall", "-shared", SOURCES / "workloads.cpp"]
+    engine = [*compiler(system, "g++"), "-O2", "-Wall", "-shared", SOURCES / "engine.cpp"]
+    builds = {"engine": (), "rebuilt": ("-DREBUILD",)}
     if system == "win32":
+        for name, flags in builds.items():
+            with_pdb = () if "ziglang" in engine else (f"-Wl,--pdb={folder / name}.pdb",)  # Zig writes one anyway
+            run(*engine, *flags, *with_pdb, "-static", "-o", folder / f"{name}.dll")
         run(*workloads, "-static", "-o", folder / "workloads.dll", "-lws2_32")
         run(*cc, SOURCES / "target.c", "-o", folder / "target.exe")
         run(*cc, "-shared", SOURCES / "library.c", "-o", folder / "library.dll")
@@ -45,5 +72,8 @@ def _compile(system: str, folder: Path) -> None:
         run(*cc, "-m32", "-nostdlib", "-static", SOURCES / "idle32.c", "-o", folder / "idle32")
         run(*cc, "-static", SOURCES / "static.c", "-o", folder / "static")
         run(*workloads, "-fPIC", "-o", folder / "workloads.so")
+        for name, flags in builds.items():
+            run(*engine, *flags, "-fPIC", "-o", folder / f"{name}.so")
+        run(*cc, SOURCES / "target.c", "-no-pie", "-fno-pic", "-o", folder / "fixed", "-pthread", "-ldl")
         # With an unwinder of its own, as games often have
         run(*workloads, "-fPIC", "-static-libgcc", "-static-libstdc++", "-o", folder / "workloads-alone.so")

@@ -18,6 +18,7 @@ _WORD = re.compile(r"[^\s+\-*()\[\]!\"]+")
 _NAME_END = re.compile(r"(?<=\S)(?=\s*(?:[+\-*)\]!]|\Z))")
 _OPERATOR_BEFORE_PATH = re.compile(r"\A[^/\\]*[+*][^/\\]*[/\\]|(?<!\+)[-+*]\s*(?:/|\w:[/\\])")
 _SYMBOL = re.compile(r"[\w?@$.:~]+")
+_BRACE = re.compile(r"[{}]")
 _PREFIXED_HEX = re.compile(r"0[xX]([0-9a-fA-F]+(?:`[0-9a-fA-F]{8})?)")
 _BARE_NUMBER = re.compile(r"([0-9a-fA-F]+(?:`[0-9a-fA-F]{8})?)([hH]?)")
 
@@ -28,6 +29,23 @@ def hex_address(value: int) -> str:
 
 def in_pointer_range(value: int) -> bool:
     return 0x10000 <= value <= 0x7FFF_FFFF_FFFF
+
+
+def spell_symbol(name: str) -> str | None:
+    """As it can follow `module!`; None if it cannot."""
+    if _SYMBOL.fullmatch(name):
+        return name
+    braced = f"{{{name}}}"
+    is_whole = _closing_brace(braced, 0) == len(braced) - 1
+    return braced if is_whole and name == name.translate(_PASTED_CHARACTERS) else None
+
+
+def _closing_brace(text: str, opening: int) -> int | None:
+    depth = 0
+    for match in _BRACE.finditer(text, opening):
+        if not (depth := depth + (1 if match[0] == "{" else -1)):
+            return match.start()
+    return None
 
 
 class Names(Protocol):
@@ -194,9 +212,12 @@ class _Parser:
             return base
         self._position += 1
         self._peek()
+        if self._peek() == "{" and (end := _closing_brace(self._text, self._position)):
+            name, self._position = self._text[self._position + 1 : end], end + 1
+            return self._names.symbol_address(module, name)
         match = _SYMBOL.match(self._text, self._position)
         if not match:
-            raise self._malformed("expected a symbol's name after '!'")
+            raise self._malformed("expected a symbol's name after '!'; one with brackets or spaces goes in {braces}")
         self._position = match.end()
         return self._names.symbol_address(module, match[0])
 

@@ -29,6 +29,7 @@ class Code(StrEnum):
     INVALID_ADDRESS = auto()
     INVALID_IMAGE = auto()
     MODULE_NOT_FOUND = auto()
+    NOT_FOUND = auto()
 
     # Reading
     ACCESS_VIOLATION = auto()

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
 
@@ -39,6 +40,10 @@ def _limit(variable: str, default: int, least: int = 1) -> Limit:
     return Limit(variable, int(text))
 
 
+def _folders(variable: str) -> tuple[Path, ...]:
+    return tuple(Path(text).expanduser() for text in os.environ.get(variable, "").split(os.pathsep) if text)
+
+
 @dataclass(frozen=True)
 class Settings:
     read_only: bool = False
@@ -54,4 +59,6 @@ class Settings:
     max_events: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_EVENTS", 256 * MIB, least=4096))
     max_sets: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_SETS", 1024 * MIB))
     max_journal: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_JOURNAL", 64 * MIB, least=4096))
+    max_symbol_file: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_SYMBOL_FILE", 256 * MIB))
+    symbol_path: tuple[Path, ...] = field(default_factory=lambda: _folders("MEMSCOPE_SYMBOL_PATH"))
     max_result_values: Limit = field(default_factory=lambda: _limit("MEMSCOPE_MAX_RESULT_VALUES", 1_000_000, least=100))

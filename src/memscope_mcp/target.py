@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
+from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from memscope_mcp.errors import Code, MemscopeError
@@ -12,6 +13,10 @@ from memscope_mcp.errors import Code, MemscopeError
 PAGE_SIZE = 0x1000
 USER_SPACE_END = 0x8000_0000_0000
 ENVIRONMENT_LIMIT = 64 << 10
+_PAGES_CACHED = 4096
+WATCHPOINTS = 4
+MAX_WATCHED_INSTRUCTIONS = 4096
+REGISTERS = ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", *(f"r{number}" for number in range(8, 16)), "rip")
 
 
 class Span(NamedTuple):
@@ -182,6 +187,28 @@ class StoppedThread(Protocol):
         """Where the thread would go on at one of these addresses, have it go on at the new one."""
 
 
+class Access(NamedTuple):
+    """Hits of a watchpoint after which threads went on at one place. All but `total` is of the newest."""
+
+    total: int
+    moment: int
+    tid: int
+    registers: dict[str, int]  # after the instruction
+    stack_top: int
+    value: bytes
+    value_is_later: bool = False  # another hit came before it could be read
+
+
+class Watchpoint(Protocol):
+    @property
+    def is_armed(self) -> bool: ...
+
+    def take(self) -> tuple[list[Access], int]:
+        """The hits since the last time, and how many more were lost. It works after `close` too."""
+
+    def close(self) -> None: ...
+
+
 class Control(Protocol):
     def write(self, address: int, data: bytes) -> int:
         """Write without looking at page protections, and return how many leading bytes arrived."""
@@ -204,6 +231,9 @@ class Control(Protocol):
 
     def start_thread(self, entry: int, libraries: Libraries) -> RemoteThread:
         """A new thread that calls `entry`. Raises `THREAD_FAILED`."""
+
+    def watch(self, watched: range, libraries: Libraries, *, reads: bool) -> Watchpoint:
+        """On all threads, later ones too. The target must survive if the server is killed."""
 
     def has_shadow_stack(self) -> bool: ...
 
@@ -317,6 +347,16 @@ class Host(Protocol):
         """Raises `PROCESS_NOT_FOUND`, `ACCESS_DENIED` or `UNSUPPORTED_TARGET`."""
 
 
+def merged(spans: Iterable[Span]) -> list[Span]:
+    joined: list[Span] = []
+    for span in sorted(spans):
+        if joined and span.start <= joined[-1].end:
+            joined[-1] = Span(joined[-1].start, max(span.end, joined[-1].end))
+        elif span.start < span.end:
+            joined.append(span)
+    return joined
+
+
 def read_prefix(target: Target, address: int, size: int) -> bytes:
     """As many of the `size` bytes at `address` as are readable."""
     buffer = memoryview(bytearray(size))
@@ -325,6 +365,26 @@ def read_prefix(target: Target, address: int, size: int) -> bytes:
 
 def reader_at(target: Target, base: int) -> Callable[[int, int], bytes]:
     return lambda offset, size: read_prefix(target, base + offset, size)
+
+
+def cached(read: Callable[[int, int], bytes]) -> Callable[[int, int], bytes]:
+    """For many small reads of what does not change."""
+    page_at = lru_cache(_PAGES_CACHED)(lambda page: read(page, PAGE_SIZE) if 0 <= page < USER_SPACE_END else b"")
+
+    def read_cached(address: int, size: int) -> bytes:
+        if size > PAGE_SIZE:
+            return read(address, size)
+        start = address % PAGE_SIZE
+        data = (page := page_at(address - start))[start : start + size]
+        if len(data) < size and len(page) == PAGE_SIZE:
+            data += page_at(address - start + PAGE_SIZE)[: size - len(data)]
+        return data
+
+    return read_cached
+
+
+def cached_reader(target: Target, base: int = 0) -> Callable[[int, int], bytes]:
+    return cached(reader_at(target, base))
 
 
 def target_exited(process: Process) -> MemscopeError:

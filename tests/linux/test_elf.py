@@ -5,8 +5,9 @@ from pathlib import Path
 from elftools.elf.elffile import ELFFile
 
 from memscope_mcp.errors import Code, MemscopeError
-from tests.support.child import C_LIBRARY, LIBRARY, TARGET, copy_as
+from tests.support.child import C_LIBRARY, LIBRARY, PROGRAMS, TARGET, Child, copy_as
 from tests.support.errors import error_of
+from tests.support.marks import needs_x64
 
 
 def test_sections(session, child):
@@ -34,7 +35,7 @@ def test_every_function_of_libc_is_where_the_loader_says(session, child):
                 assert "indirect" in error.detail
     assert len(agreed) > 1500
     assert {"malloc", "strlen", "memcpy", "pthread_cond_wait"} <= agreed
-    assert lease.images.symbol_at(lease.images.export_address(module, "malloc") + 4) == f"{module.name}!malloc+0x4"
+    assert lease.symbols.symbol_at(lease.images.export_address(module, "malloc") + 4) == f"{module.name}!malloc+0x4"
 
 
 def test_sections_never_come_from_a_file_that_replaced_the_loaded_one(session, child, tmp_path):
@@ -51,3 +52,13 @@ def test_sections_never_come_from_a_file_that_replaced_the_loaded_one(session, c
         assert lease.images.sections(module) == sections
     else:
         assert error_of(lease.images.sections, module).error is Code.INVALID_IMAGE
+
+
+@needs_x64
+def test_absolute_addresses_in_a_program_that_cannot_move(shared_server):
+    with Child(PROGRAMS / "fixed") as child:
+        shared_server.ok("attach", pid=child.pid)
+        rows = shared_server.lua("return findXrefs('fixed!data_marker')")
+        (row,) = [row for row in rows if row["text"].startswith("mov")]
+        assert (row["kind"], row["text"].endswith(", fixed!data_marker")) == ("data", True)
+        assert shared_server.lua(f"return makeSignature({row['address']}, {{min_length = 9}}).pattern").count("??") >= 4

@@ -18,14 +18,16 @@ CONTRACT = {
         readPointerArray readIntArray readFloatArray readVector3 readVector4 readQuaternion readMatrix4x4 readStruct
         backupMemory isWritableMemory writeByte writeSmallInteger writeInteger writeQword writeUInt16 writeUInt32
         writeUInt64 writePointer writeFloat writeDouble writeBool writeString writeBytes readRaw
-        snapshotMemory diffMemory freezeValue unfreezeValue listChanges undoChanges""",
+        snapshotMemory diffMemory freezeValue unfreezeValue listChanges undoChanges getClassName
+        findInstances dissect""",
     "module_scan": """getAddress getModuleBase getModuleSize getModules getModuleFromAddress formatAddress resolveExport
         readPointerChain AOBScan scanString scanPointer AOBScanMany scanValue refineScan scanResults listScans dropScan
-        scanPointerPaths filterPointerPaths""",
+        scanPointerPaths filterPointerPaths findSymbols symbolAt disassemble getFunctionRange findXrefs
+        makeSignature""",
     "execution": """executeCode call executeCodeEx callSequence callSequenceResults allowUnsafeCodeExecution alloc
         allocateMemory allocString freeMemory freeString free callFunction""",
     "hooking": """createRingBuffer hookFunction unhookFunction listHooks readRingBuffer ringBufferStats ringBufferMarker
-        destroyRingBuffer traceFunction readEvents stopEvents patchBytes""",
+        destroyRingBuffer traceFunction readEvents stopEvents patchBytes watchMemory""",
     "process": """attach openProcess detach isAttached getAttachedProcess getProcessList getProcessInfo isBeingDebugged
         getEnvironment getModulesRemote getThreads getServices getMemoryRegions getRegionInfo""",
     "network": "getSocketInfo",

@@ -6,7 +6,7 @@ import pytest
 
 from devtools.reference import PAGE, core_declarations, reference
 from memscope_mcp.extensions.topics import TOPICS
-from tests.support.child import TARGET, Child, copy_as
+from tests.support.child import ENGINE, TARGET, Child, copy_as
 from tests.support.workloads import Workloads
 
 DECLARATIONS = [row for _, declarations in core_declarations().values() for row in declarations]
@@ -30,6 +30,10 @@ class Game:
         child.poke(child.own_symbol("current_player"), struct.pack("<Q", player))
 
     def run(self, script):
+        if "engine.dll" in script:
+            with Child(self.child.path) as child:
+                child.do("load", text=str(ENGINE))
+                return Game(self.server, child)._run(script.replace("engine.dll", ENGINE.name))
         if "server_socket" not in script:
             return self._run(script)
         # In a process of its own: the libraries that sockets need hold numbers that look like pointers to the player.
@@ -80,6 +84,12 @@ RECIPE_RESULTS = {
     "values": lambda result, name: (
         result["path"].startswith(f"[{name}+") and (result["frozen"], result["undone"]["restored"]) == (999, 2)
     ),
+    "code": lambda result, name: (
+        result["writer"].startswith(f"{name}!hurt_player")
+        and result["code"][-1].endswith("ret")
+        and result["signature"]
+    ),
+    "objects": lambda result, _: (result["class"], result["fields"][1]["value"]) == ("game::Enemy", 731),
     "addresses": lambda result, _: (result["value"], result["name"]) == (731, "Alice"),
     "scripts": lambda result, _: result == 1000,
 }

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.child import ENGINE
 from tests.support.marks import needs_x64
 from tests.support.workloads import Workloads
 
@@ -13,3 +14,11 @@ def only_on_x64():
 @pytest.fixture
 def work(child):
     return Workloads(child)
+
+
+@pytest.fixture
+def engine(server, child):
+    """The C++ library, loaded and among the server's modules."""
+    engine = Workloads(child, ENGINE)
+    server.ok("modules", refresh=True)
+    return engine

@@ -158,6 +158,6 @@ def test_read_only(tmp_path, work, child):
     with Server(tmp_path, "--read-only") as server:
         server.ok("attach", pid=child.pid)
         server.lua(f"F = {function}")
-        for call in (*calls, *hooks, "freezeValue(F, 'int32', 1)", "undoChanges()"):
+        for call in (*calls, *hooks, "freezeValue(F, 'int32', 1)", "undoChanges()", "watchMemory(F, 1)"):
             assert failure(server, call)[0] == "READ_ONLY", call
     assert child.peek(function, 16) == before

@@ -24,6 +24,8 @@ EXPORT u64 server_socket;
 
 EXPORT int add_numbers(int a, int b) { return a + b; }
 
+EXPORT int hurt_player(int *health, int damage) { return *health -= damage; }
+
 EXPORT int describe_player(const char *player, char *text, int size) {
     return snprintf(text, size, "%s has %d health", player + 0x10, *(const int *)player);
 }

@@ -12,6 +12,7 @@ EXE, LIBRARY_SUFFIX = (".exe", ".dll") if WINDOWS else ("", ".so")
 TARGET = PROGRAMS / f"target{EXE}"
 LIBRARY = PROGRAMS / f"library{LIBRARY_SUFFIX}"
 WORKLOADS = PROGRAMS / f"workloads{LIBRARY_SUFFIX}"
+ENGINE, REBUILT = (PROGRAMS / f"{name}{LIBRARY_SUFFIX}" for name in ("engine", "rebuilt"))
 C_LIBRARY, C_FUNCTION = ("kernel32.dll", "CreateFileW") if WINDOWS else ("libc.so.6", "malloc")
 DATA_MARKER = bytes.fromhex("D1 7A 93 E5 B6 2C 9F A8 5B F3 61 DE")
 PAGE = 4096
@@ -94,6 +95,11 @@ class Child:
     def files_can_be_followed(self):
         """Whether Linux lets us open what the child has mapped, which takes more than root in a container."""
         return os.access(next(Path(f"/proc/{self.pid}/map_files").iterdir()), os.R_OK)
+
+    def load_from_python(self, *names):
+        """The DLLs of these names that this Python has."""
+        for path in filter(Path.exists, (Path(sys.base_prefix, name) for name in names)):
+            self.do("load", text=str(path))
 
     def own_symbol(self, name):
         return self.symbol(self.path if WINDOWS else "", name)

@@ -1,4 +1,4 @@
-"""Drives tests/programs/workloads.cpp inside a child."""
+"""Drives tests/programs/workloads.cpp, or another library, inside a child."""
 
 from memscope_mcp.x64.assembler import assemble
 from tests.support.child import PAGE, WINDOWS, WORKLOADS
@@ -13,6 +13,10 @@ class Workloads:
 
     def __getitem__(self, name):
         return self.child.do("symbol", self._handle, text=name)
+
+    def held_by(self, name):
+        """The pointer in a variable."""
+        return int.from_bytes(self.child.peek(self[name], 8), "little")
 
     def run(self, function, argument=0):
         """Has the child's own thread call a function, by name or by address."""

@@ -13,7 +13,6 @@ from memscope_mcp.backends.windows.target import WindowsTarget
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.guard import Guard
-from memscope_mcp.session.journal import Journal
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.session.processes import ProcessDirectory
@@ -123,11 +122,7 @@ def test_a_page_that_has_become_a_guard_is_left_alone_later(later, monkeypatch):
     clock = itertools.count(step=0.002)  # so that a query seems slow, and is trusted long
     monkeypatch.setattr("memscope_mcp.backends.windows.target.perf_counter", lambda: next(clock))
     win32 = FakeWin32([RW])
-    lease = Lease(
-        Attachment(target_over(win32), "a", Journal(Settings().max_journal), chosen_by_name=False),
-        ModuleSnapshot.of(1, []),
-        Settings().max_read,
-    )
+    lease = Lease(Attachment(target_over(win32), "a", Settings(), chosen_by_name=False), ModuleSnapshot.of(1, []))
     assert lease.read(BASE, 1) == b"\x5a"
     win32.pages[0] |= PAGE_GUARD
     if later == "in time":

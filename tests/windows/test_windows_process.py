@@ -1,9 +1,13 @@
+import sys
+from pathlib import Path
+
 import pefile
 
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.target import PAGE_GUARD
 from tests.support.child import PAGE
 from tests.support.client import span
+from tests.support.foreign_code import ForeignCode
 from tests.support.workloads import Workloads
 
 
@@ -69,3 +73,15 @@ def test_hooking_leaves_no_thread_that_keeps_the_process_alive(server, child):
     server.lua(f"traceFunction({work['mix']})")
     child.send("run", work["end_thread"])
     assert child.process.wait(60) == 0
+
+
+def test_a_pdb_that_msvc_wrote(shared_server, child):
+    """Python's installers leave the PDBs out unless asked, and then only the exports may have names."""
+    foreign = ForeignCode(shared_server, child)
+    rows = shared_server.ok("lua", script=f"return findSymbols('{foreign.name}!builtin_len')")["results"]["return"]
+    assert len(rows) == Path(sys.base_prefix, foreign.name).with_suffix(".pdb").exists()
+    for row in rows:
+        code = shared_server.lua(f"return disassemble({row['address']})")
+        method = shared_server.lua(f"return scanPointer({row['address']})[1]")
+        assert shared_server.read(f"[{method - 8}]", "cstring") == "len"  # its entry in Python's table of built-ins
+        assert code[-1]["at"].startswith(f"{foreign.name}!builtin_len+")

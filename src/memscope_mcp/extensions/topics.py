@@ -6,7 +6,8 @@ EXAMPLE_SETTING = (
     "(In examples the target is game.exe, pid 1234, and `player` is the address of an object in its heap: "
     '+0 int32 health 731, +4 float speed 1.5, +8 a pointer to its name, +0x10 the name "Alice", '
     '+0x20 the UTF-16 title "Chief", +0x30 the floats 1 to 16, +0x70 the double 2.5. '
-    "The exported global `current_player` points to it, and `server_socket` is a listening socket.)"
+    "The exported global `current_player` points to it, and `server_socket` is a listening socket. "
+    "engine.dll has C++ objects.)"
 )
 
 
@@ -135,10 +136,35 @@ local path = assert(filterPointerPaths("health", {value = 700, type = "int32"}))
 freezeValue(path, "int32", 999)
 return {path = path, frozen = readInteger(path), undone = undoChanges()}""",
     ),
+    "code": Topic(
+        "What writes a value, what that function does, who calls it, and a signature for it",
+        "A watch stays armed between calls, so start it, let the program run, and read it in a later call. A row's "
+        "registers are those after the instruction, and often hold the object's address. Names come from exports, "
+        "imports, ELF symbol tables and a PDB beside the module; findSymbols searches them. Related: symbolAt, "
+        "getFunctionRange, traceFunction.",
+        """\
+local id = assert(watchMemory(player, 4, "write"))
+executeCode("game.exe!hurt_player", player, 31)  -- usually the program does it, and the rest is a later script
+local writer = readEvents(id).rows[1]
+stopEvents(id)
+local code, start = {}, getFunctionRange(writer.address).start
+for i, row in ipairs(disassemble(start)) do code[i] = row.at .. "  " .. row.text end
+return {writer = writer.at, code = code, callers = findXrefs(start), signature = makeSignature(writer.address)}""",
+    ),
+    "objects": Topic(
+        "The class and the fields of the object around an address, and all others of its class",
+        "Classes come from RTTI, so only C++ classes with virtual functions have names. dissect only guesses.",
+        """\
+local health = readPointer("engine.dll!first_enemy") + 8
+local object = assert(getObjectAt(health))
+return {class = object.class, bases = object.bases, fields = dissect(object.address, 0x40),
+  others = findInstances(object.class).count}""",
+    ),
     "addresses": Topic(
         "The expressions that every tool and function takes for an address",
         "0x1F00 is hex and 4096 decimal; 7FF71C2D3E40, 1A2Bh and 00401000 are hex too. game.exe or game is a module's "
-        "base, and game.exe!name one of its exports. There are +, -, * and parentheses, and [x] is the pointer stored "
+        "base, and game.exe!name one of its exports, symbols or imports; a name with brackets goes in braces, as in "
+        "game.exe!{Player::hurt(int)}. There are +, -, * and parentheses, and [x] is the pointer stored "
         'at x. With a quoted module, as in Cheat Engine\'s "game.exe"+1000, all bare numbers are hex.',
         """\
 local health = getAddress("[game.exe!current_player]+0")

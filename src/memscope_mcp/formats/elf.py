@@ -1,6 +1,7 @@
 """Segments and dynamic symbols of a loaded ELF image, and the sections that only its file lists."""
 
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from memscope_mcp.formats.image import Export, Image, Section, malformed, text_in
@@ -12,11 +13,12 @@ _HEADER_SIZE, _SEGMENT_SIZE = 64, 56
 _PT_LOAD, _PT_DYNAMIC, _PT_NOTE, _PT_GNU_EH_FRAME = 1, 2, 4, 0x6474E550
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_STRSZ, _DT_JMPREL = 2, 4, 5, 6, 7, 8, 10, 23
 _DT_DEBUG, _DT_GNU_HASH, _DT_VERSYM = 21, 0x6FFFFEF5, 0x6FFFFFF0
-_STT_TLS, _STT_GNU_IFUNC = 6, 10
+_STT_OBJECT, _STT_FUNC, _STT_TLS, _STT_GNU_IFUNC = 1, 2, 6, 10
 _SHN_UNDEF, _SHN_ABS = 0, 0xFFF1
-_SHT_NOBITS, _SHF_ALLOC, _SHF_TLS = 8, 0x2, 0x400
+_SHT_SYMTAB, _SHT_NOTE, _SHT_NOBITS, _SHF_ALLOC, _SHF_TLS = 2, 7, 8, 0x2, 0x400
+_NT_GNU_BUILD_ID = 3
 _R_IRELATIVE = (37, 1032)  # x86-64, AArch64
-_R_IMPORT = (6, 7)  # x86-64: GLOB_DAT, JUMP_SLOT
+_R_IMPORT = (6, 7, 37)  # x86-64: GLOB_DAT, JUMP_SLOT, IRELATIVE
 _HIDDEN_VERSION = 0x8000
 
 
@@ -31,6 +33,48 @@ class Segment(NamedTuple):
     @property
     def executable(self) -> bool:
         return bool(self.flags & 1)
+
+
+class _SectionHeader(NamedTuple):
+    name: int
+    kind: int
+    flags: int
+    address: int
+    file_offset: int
+    size: int
+    link: int
+
+
+class Note(NamedTuple):
+    owner: bytes
+    kind: int
+    data: bytes
+
+
+def notes_in(data: bytes) -> Iterator[Note]:
+    position = 0
+    while position + 12 <= len(data):
+        owner_size, size, kind = struct.unpack_from("<III", data, position)
+        start = position + 12 + owner_size + -owner_size % 4
+        if start + size > len(data):
+            return
+        yield Note(data[position + 12 : position + 12 + owner_size].rstrip(b"\0"), kind, data[start : start + size])
+        position = start + size + -size % 4
+
+
+def build_id_of_file(file: Image) -> bytes:
+    notes = (row for row in _section_headers(file) if row.kind == _SHT_NOTE)
+    return _build_id(file.bytes_at(row.file_offset, row.size) for row in notes)
+
+
+def _build_id(blocks: Iterable[bytes]) -> bytes:
+    notes = (note for block in blocks for note in notes_in(block))
+    return next((note.data for note in notes if note[:2] == (b"GNU", _NT_GNU_BUILD_ID)), b"")
+
+
+def _section_headers(file: Image) -> list[_SectionHeader]:
+    *_, table, _, _, _, count, _ = file.record(_HEADER, 0)
+    return [_SectionHeader(*row) for row in file.table("<IIQQQQI20x", table, count)]
 
 
 class ElfImage:
@@ -66,16 +110,29 @@ class ElfImage:
 
     def sections(self, file: Image) -> list[Section]:
         """The sections that take up memory."""
-        *_, table, _, _, _, count, names_index = file.record(_HEADER, 0)
-        rows = list(file.table("<IIQQQQ24x", table, count))
+        rows, names_index = _section_headers(file), file.record(_HEADER, 0)[-1]
         if names_index >= len(rows):
             raise malformed("the file has no section table")
-        names = file.bytes_at(*rows[names_index][4:])
+        names = file.bytes_at(rows[names_index].file_offset, rows[names_index].size)
         return [
-            Section(text_in(names, name), address - self.link_base, size)
-            for name, kind, flags, address, _, size in rows
-            if flags & _SHF_ALLOC and not (flags & _SHF_TLS and kind == _SHT_NOBITS)
+            Section(text_in(names, row.name), row.address - self.link_base, row.size)
+            for row in rows
+            if row.flags & _SHF_ALLOC and not (row.flags & _SHF_TLS and row.kind == _SHT_NOBITS)
         ]
+
+    def symbols(self, file: Image) -> list[Export]:
+        """The functions and variables in the file's full symbol table, unless that was stripped."""
+        rows, symbols = _section_headers(file), []
+        for table in [row for row in rows if row.kind == _SHT_SYMTAB and row.link < len(rows)][:1]:
+            names = file.bytes_at(rows[table.link].file_offset, rows[table.link].size)
+            for name, info, section, address, size in file.table("<IBxHQQ", table.file_offset, table.size // 24):
+                if info & 0xF in (_STT_OBJECT, _STT_FUNC) and section not in (_SHN_UNDEF, _SHN_ABS):
+                    symbols.append(Export(text_in(names, name).partition("@")[0], address - self.link_base, size))
+        return symbols
+
+    def build_id(self) -> bytes:
+        notes = (segment for segment in self._segments if segment.type == _PT_NOTE and segment.address)
+        return _build_id(self._image.bytes_at(note.address - self.link_base, note.file_size) for note in notes)
 
     def exports(self) -> list[Export]:
         """Defined dynamic symbols. Of a name's versions, the default one comes first."""

@@ -1,4 +1,9 @@
-"""Sections and exports of a loaded PE image."""
+"""Sections, exports and imports of a loaded PE image."""
+
+from collections.abc import Iterator
+from itertools import count as count_from
+from itertools import islice
+from typing import NamedTuple
 
 from memscope_mcp.formats.image import Export, Image, Section, malformed, text_in
 from memscope_mcp.formats.unwind import Pdata
@@ -6,6 +11,17 @@ from memscope_mcp.formats.unwind import Pdata
 MAGIC = b"MZ"
 MACHINE_ARM64 = 0xAA64
 _PE32_PLUS = 0x20B
+_EXPORTS, _IMPORTS, _EXCEPTIONS, _DEBUG, _DELAYED_IMPORTS = 0, 1, 3, 6, 13
+_CODE_VIEW = 2
+_MOST_LIBRARIES, _MOST_IMPORTS, _MOST_DEBUG_ENTRIES = 4096, 1 << 17, 64
+
+
+class CodeView(NamedTuple):
+    """Which PDB the linker wrote with an image."""
+
+    guid: bytes
+    age: int
+    path: str
 
 
 class PeImage:
@@ -26,14 +42,27 @@ class PeImage:
         ]
 
     def functions(self) -> Pdata:
-        kind, directory_count, start, size = self._image.record("<H106xI24xII", self._optional_header)
-        return Pdata(self._image, start, size if kind == _PE32_PLUS and directory_count > 3 else 0)
+        return Pdata(self._image, *self._directory(_EXCEPTIONS))
+
+    def code_view(self) -> CodeView | None:
+        start, size = self._directory(_DEBUG)
+        for kind, record in self._image.table("<12xI4xI4x", start, min(size // 28, _MOST_DEBUG_ENTRIES)):
+            if kind == _CODE_VIEW and record and self._image.bytes_at(record, 4) == b"RSDS":
+                guid, age = self._image.record("<4x16sI", record)
+                return CodeView(guid, age, self._image.text_at(record + 24))
+        return None
+
+    def imports(self) -> dict[int, str]:
+        """The names of functions by the offsets of the slots that the loader fills for them."""
+        if len(slots := list(islice(self._import_slots(), _MOST_IMPORTS + 1))) > _MOST_IMPORTS:
+            raise malformed("the import table never ends")
+        return dict(slots)
 
     def exports(self) -> list[Export]:
         """Every export; those known by ordinal alone have an empty name."""
         image = self._image
-        kind, directory_count, start, size = image.record("<H106xIII", self._optional_header)
-        if kind != _PE32_PLUS or not directory_count or not start:
+        start, size = self._directory(_EXPORTS)
+        if not start:
             return []
         first_ordinal, count, name_count, offsets_at, names_at, indices_at = image.record("<16x6I", start)
         if max(count, name_count) > 1 << 20:
@@ -53,3 +82,30 @@ class PeImage:
             if offset
             for name in names.get(index, [""])
         ]
+
+    def _directory(self, index: int) -> tuple[int, int]:
+        kind, count, start, size = self._image.record(f"<H106xI{8 * index}xII", self._optional_header)
+        return (start, size) if kind == _PE32_PLUS and index < count and start else (0, 0)
+
+    def _import_slots(self) -> Iterator[tuple[int, str]]:
+        for library, names, slots in self._imported_libraries():
+            for index in count_from():
+                (entry,) = self._image.record("<Q", names + 8 * index)
+                if not entry:
+                    break
+                by_number = f"{self._image.text_at(library).rpartition('.')[0]}.{entry & 0xFFFF}" if entry >> 63 else ""
+                yield slots + 8 * index, by_number or self._image.text_at(entry + 2)
+
+    def _imported_libraries(self) -> Iterator[tuple[int, int, int]]:
+        """Where each one's name, its functions' names and their slots are. Some linkers keep no names."""
+        for directory in (_IMPORTS, _DELAYED_IMPORTS):
+            start, _ = self._directory(directory)
+            for index in range(_MOST_LIBRARIES if start else 0):
+                if directory == _IMPORTS:
+                    names, library, slots = self._image.record("<I8xII", start + 20 * index)
+                else:
+                    library, slots, names = self._image.record("<4xI4xII", start + 32 * index)
+                if not library:
+                    break
+                if names:
+                    yield library, names, slots

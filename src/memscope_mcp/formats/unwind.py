@@ -23,6 +23,9 @@ class FunctionTable(Protocol):
     def preceding(self, offset: int) -> Function | None:
         """The last function that starts at or before `offset`. Leaf functions of a PE image are not listed."""
 
+    def whole(self, offset: int) -> tuple[int, int, int] | None:
+        """The start, end and entry of the function around `offset`, with its adjacent parts joined."""
+
     def frame_size(self, offset: int) -> int | None:
         """What the function at `offset` allocates on the stack, if that is fixed and recorded."""
 
@@ -39,6 +42,20 @@ class Pdata:
         flags, prolog_size, count = self._image.record("<BBB", info & ~1)
         return Function(start, end, not (info & 1 or flags & _CHAINED or (count and not prolog_size)))
 
+    def whole(self, offset: int) -> tuple[int, int, int] | None:
+        if not (row := self._row(offset)) or offset >= row[1]:
+            return None
+        start, end, entry = row[0], row[1], self._entry(row)
+        while (
+            start != entry and (row := self._row(start - 1)) and row[0] < row[1] == start and self._entry(row) == entry
+        ):
+            start = row[0]
+        while (row := self._row(end)) and row[1] > row[0] == end and self._entry(row) == entry:
+            end = row[1]
+        if end > self._image.size:
+            raise malformed("a function ends outside the image")
+        return start, end, entry
+
     def frame_size(self, offset: int) -> int | None:
         if not (row := self._row(offset)) or offset >= row[1]:
             return None
@@ -52,6 +69,15 @@ class Pdata:
                 return size
             (info,) = self._image.record("<8xI", info + 4 + (count + count % 2) * 2)
         return None
+
+    def _entry(self, row: list[int]) -> int:
+        start, _, info = row
+        for _ in range(_MAX_CHAIN):
+            flags, count = (_CHAINED, 0) if info & 1 else self._image.record("<BxB", info)
+            if not flags & _CHAINED:
+                return start
+            start, _, info = self._image.record("<3I", info - 1 if info & 1 else info + 4 + (count + count % 2) * 2)
+        raise malformed("its unwind data goes round in a circle")
 
     def _row(self, offset: int) -> list[int]:
         index = bisect_right(self._rows[::3], offset)
@@ -89,6 +115,10 @@ class EhFrame:
             raise malformed("its unwind data has an unusual encoding")
         instructions = self._image.bytes_at(entry + 17 + extra, max(0, min(length - 13 - extra, 64)))
         return Function(start, start + size, _starts_without_frame(instructions))
+
+    def whole(self, offset: int) -> tuple[int, int, int] | None:
+        function = self.preceding(offset)
+        return (function.start, function.end, function.start) if function and offset < function.end else None
 
     def frame_size(self, offset: int) -> int | None:
         return None

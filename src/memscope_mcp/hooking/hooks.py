@@ -83,6 +83,7 @@ class Hooks:
         self._trampolines: dict[bytes, Trampoline] = {}  # by digest
         self._built: dict[bytes, tuple[Trampoline, Relocated]] = {}
         self._ring_controls: list[int] = []
+        attachment.read_code = self.original_code
 
     def survey(self, *, afresh: bool = False) -> None:
         """Finds what earlier attachments and other servers have left in the target."""
@@ -111,6 +112,15 @@ class Hooks:
             if -JUMP_SIZE < (at := hook.address - address) < len(code):
                 code[max(at, 0) : at + JUMP_SIZE] = hook.trampoline.original[max(-at, 0) : len(code) - at]
         return bytes(code)
+
+    def original_address(self, address: int) -> int:
+        """Where an instruction was before a hook displaced it."""
+        moves = (move for _, relocated in self._built.values() for move in relocated.new_addresses.items())
+        return next((old for old, new in moves if new == address), address)
+
+    def take_id(self) -> int:
+        self.next_id += 1
+        return self.next_id - 1
 
     def refuse_overlap(self, address: int, size: int) -> None:
         self.survey(afresh=read_prefix(self._target, address, 1) == b"\xe9")
@@ -263,7 +273,7 @@ class Hooks:
 
     def _enlist(self, hook: Hook) -> None:
         self.installed[hook.address] = hook
-        self.next_id += 1
+        self.take_id()
 
     def _is_patched(self, trampoline: Trampoline) -> bool:
         return read_prefix(self._target, trampoline.function, JUMP_SIZE) == jump(trampoline.function, trampoline.entry)

@@ -8,17 +8,19 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.hooking.hooks import Hook, Hooks
 from memscope_mcp.hooking.shared_ring import SharedRing
 from memscope_mcp.hooking.traces import Traces
+from memscope_mcp.hooking.watches import Watches
 from memscope_mcp.session.debug_session import DebugSession
 from memscope_mcp.session.lease import Lease
 
 
 class Hooked:
-    """One attachment's hooks, ring and traces."""
+    """One attachment's hooks, ring, traces and watches."""
 
     def __init__(self, lease: Lease, caller: Caller, session: DebugSession) -> None:
         self._max_ring = session.settings.max_ring
         self.hooks = Hooks(lease.attachment, caller)
         self.traces = Traces(self.hooks, session.settings.max_events)
+        self.watches = Watches(self.hooks)
         self.shared: SharedRing | None = None
 
     @property
@@ -46,6 +48,7 @@ class Hooked:
 
     def close(self) -> None:
         with self.hooks.collector.lock:
+            self.watches.stop_all()
             self.hooks.remove_all()
             self.shared = None
 
@@ -56,7 +59,7 @@ class Hooking:
         self.convention = caller.convention
         self._session = session
         self._caller = caller
-        self._closed: Hooked | None = None  # its traces can be read until the next attach, after a crash above all
+        self._closed: Hooked | None = None  # its events can be read until the next attach, after a crash above all
 
     @contextmanager
     def use(self) -> Iterator[tuple[Hooked, Lease]]:
@@ -68,12 +71,12 @@ class Hooking:
                 yield self.current, lease
 
     @contextmanager
-    def traces(self) -> Iterator[Traces]:
+    def events(self) -> Iterator[Hooked]:
         if self._closed and not self._session.current:
-            yield self._closed.traces
+            yield self._closed
         else:
             with self.use() as (hooked, _):
-                yield hooked.traces
+                yield hooked
 
     def forget_closed(self) -> None:
         self._closed = None

@@ -117,9 +117,10 @@ class Sites:
         return export is not None and module.base + export.offset == address
 
     def _tail_called_loader(self, module: Module, address: int) -> str | None:
+        is_elf = self._libraries.images.is_elf(module)
         for instruction in flow.reachable(self._read, address, range(module.base, module.end_exclusive)):
-            if instruction.is_jmp_near_indirect and instruction.is_ip_rel_memory_operand:
-                name = self._libraries.images.imported_into(module, instruction.ip_rel_memory_address)
+            if instruction.is_jmp_near_indirect and instruction.is_ip_rel_memory_operand and is_elf:
+                name = self._libraries.symbols.imports.names(module).get(instruction.ip_rel_memory_address)
                 if name in _LOADER:
                     return name
         return None

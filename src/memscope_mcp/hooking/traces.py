@@ -147,7 +147,9 @@ class Traces:
         if trace := self.by_id.get(trace_id):
             return trace
         known = ", ".join(map(str, list(self.by_id)[-10:])) or "none"
-        raise MemscopeError(Code.INVALID_ARGUMENT, f"This attachment has no trace {trace_id}. Its newest are: {known}.")
+        raise MemscopeError(
+            Code.INVALID_ARGUMENT, f"This attachment has no trace or watch {trace_id}. Its newest traces are: {known}."
+        )
 
     def _forget_old_rows(self) -> None:
         """Stopped traces may keep a quarter of the budget. What goes, oldest first, counts as dropped."""

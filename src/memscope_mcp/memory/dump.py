@@ -98,7 +98,7 @@ class Dump:
         entry: dict[str, Any] = {"offset": f"+0x{8 * index:02X}", "raw": f"0x{value:016X}", "type": guess.type}
         if self._options.level != "minimal":
             entry |= {"address": hex_address(self._start + 8 * index), "annotation": guess.annotation}
-            if is_pointer and (symbol := lease.images.symbol_at(value)):
+            if is_pointer and (symbol := lease.symbols.symbol_at(value)):
                 entry["symbol"] = symbol
         if self._options.level == "full":
             entry["confidence"] = guess.confidence

@@ -1,13 +1,12 @@
 """Where a scan looks: the scope as given, and as resolved against one module snapshot."""
 
 import hashlib
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from memscope_mcp.address import hex_address, resolve
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.session.lease import Lease
-from memscope_mcp.target import ALL_MEMORY, USER_SPACE_END, MemoryType, Module, Region, Span
+from memscope_mcp.target import ALL_MEMORY, USER_SPACE_END, MemoryType, Module, Region, Span, merged
 from memscope_mcp.values.fields import Fields
 
 KINDS = {"all_modules": (), "modules": ("names",), "range": ("start", "end_exclusive"), "process": ()}
@@ -160,13 +159,3 @@ def _sections(module: Module, scope: Scope, lease: Lease, path: str) -> list[tup
         for name, offset, size in named:
             found.append((name, Span(module.base + max(offset, 0), module.base + min(offset + size, module.size))))
     return found
-
-
-def merged(spans: Iterable[Span]) -> list[Span]:
-    joined: list[Span] = []
-    for span in sorted(spans):
-        if joined and span.start <= joined[-1].end:
-            joined[-1] = Span(joined[-1].start, max(span.end, joined[-1].end))
-        elif span.start < span.end:
-            joined.append(span)
-    return joined

@@ -7,11 +7,16 @@ from functools import partial
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.images import Images
 from memscope_mcp.session.journal import Journal
 from memscope_mcp.session.libraries import LoadedLibraries
+from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.session.near import places_near
 from memscope_mcp.session.pages import region_at
-from memscope_mcp.target import USER_SPACE_END, Control, RemoteThread, StoppedThread, Target
+from memscope_mcp.session.symbols import Symbols
+from memscope_mcp.settings import Settings
+from memscope_mcp.target import USER_SPACE_END, Control, RemoteThread, StoppedThread, Target, reader_at
+from memscope_mcp.x64.flow import ReadCode
 
 logger = logging.getLogger(__name__)
 
@@ -19,12 +24,15 @@ _PLACES_TRIED = 32
 
 
 class Attachment:
-    def __init__(self, target: Target, label: str, journal: Journal, *, chosen_by_name: bool) -> None:
+    def __init__(self, target: Target, label: str, settings: Settings, *, chosen_by_name: bool) -> None:
         self.target = target
         self.label = label
-        self.journal = journal
+        self.settings = settings
+        self.journal = Journal(settings.max_journal)
+        self.read_code: ReadCode = reader_at(target, 0)  # hooks put one here that does not show them
+        self.generation_symbols: Symbols | None = None
         self.chosen_by_name = chosen_by_name
-        self.libraries = LoadedLibraries(target)
+        self.libraries = LoadedLibraries(target, self._live_symbols)
         self._allocations: set[int] = set()
         self._in_use: dict[RemoteThread, set[int]] = {}  # by calls that have outlived their timeouts
         self._to_free: set[int] = set()
@@ -45,6 +53,14 @@ class Attachment:
 
     def check_changeable(self) -> None:
         _ = self.control
+
+    def symbols_of(self, modules: ModuleSnapshot) -> Symbols:
+        return Symbols(Images(self.target, modules), lambda address, size: self.read_code(address, size), self.settings)
+
+    def _live_symbols(self, modules: ModuleSnapshot) -> Symbols:
+        """The generation's own while the modules are the same, so that no file is read twice."""
+        known = self.generation_symbols
+        return known if known and known.modules.fingerprint == modules.fingerprint else self.symbols_of(modules)
 
     def stop_threads(self) -> AbstractContextManager[Sequence[StoppedThread]]:
         return self.control.stop_threads(self.libraries)

@@ -11,7 +11,6 @@ from memscope_mcp.address import Resolved, resolve
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.guard import Guard
-from memscope_mcp.session.journal import Journal
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.session.processes import ProcessDirectory
@@ -86,7 +85,7 @@ class DebugSession:
             if not (lease := self.current) or self._detaching:
                 return False
             lease.retire()
-            last = Lease(lease.attachment, lease.modules, self.settings.max_read)
+            last = Lease(lease.attachment, lease.modules)
             self._detaching = (threading.get_ident(), last)
             try:
                 _notify(self.on_detach, "detach", lease.target.alive())
@@ -126,7 +125,7 @@ class DebugSession:
             self._refuse_while_detaching()
             self.guard.check(process)
             target = self.host.open(process.pid, writable=not self.settings.read_only)
-            attachment = Attachment(target, label, Journal(self.settings.max_journal), chosen_by_name=chosen_by_name)
+            attachment = Attachment(target, label, self.settings, chosen_by_name=chosen_by_name)
             try:
                 opened = target.identity
                 if opened.process.names != process.names or required_path not in (None, opened.path):
@@ -142,7 +141,7 @@ class DebugSession:
             return lease
 
     def _begin_generation(self, attachment: Attachment, modules: list[Module]) -> Lease:
-        self.current = Lease(attachment, ModuleSnapshot.of(next(self._generations), modules), self.settings.max_read)
+        self.current = Lease(attachment, ModuleSnapshot.of(next(self._generations), modules))
         return self.current
 
     def _refuse_while_detaching(self) -> None:

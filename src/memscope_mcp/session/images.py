@@ -12,7 +12,7 @@ from memscope_mcp.formats.image import Export, Image, Section, malformed
 from memscope_mcp.formats.pe import PeImage
 from memscope_mcp.formats.unwind import FunctionTable
 from memscope_mcp.session.modules import ModuleSnapshot
-from memscope_mcp.target import Module, Target, reader_at
+from memscope_mcp.target import Module, Span, Target, cached_reader, merged, read_prefix
 
 _MAX_FORWARDERS = 5
 
@@ -30,33 +30,45 @@ class _Exports:
 
 class Images:
     def __init__(self, target: Target, snapshot: ModuleSnapshot) -> None:
-        self._target = target
-        self._snapshot = snapshot
+        self.target = target
+        self.snapshot = snapshot
         self._exports: dict[int, _Exports] = {}
-        self._imports: dict[int, dict[int, str]] = {}
+        self._is_elf: dict[int, bool] = {}
+        self._code: dict[int, list[Span]] = {}
         self._functions: dict[int, FunctionTable] = {}
 
     def sections(self, module: Module) -> list[Section]:
-        with self._parsed(module) as image:
+        with self.parsed(module) as image:
             if isinstance(image, PeImage):
                 return image.sections()
-            for file in self._target.module_files(module):
+            for file in self.target.module_files(module):
                 if image.was_loaded_from(stored := Image.of_file(file)):
                     return image.sections(stored)
             raise malformed("only its file lists its sections, and that is gone or has changed")
 
     def functions(self, module: Module) -> FunctionTable:
         if module.base not in self._functions:
-            with self._parsed(module) as image:
+            with self.parsed(module) as image:
                 self._functions[module.base] = image.functions()
         return self._functions[module.base]
 
-    def imported_into(self, module: Module, slot: int) -> str | None:
-        """The name of the function that an ELF module keeps at the address `slot`."""
-        if module.base not in self._imports:
-            with self._parsed(module) as image:
-                self._imports[module.base] = image.imports() if isinstance(image, ElfImage) else {}
-        return self._imports[module.base].get(slot - module.base)
+    def is_elf(self, module: Module) -> bool:
+        if module.base not in self._is_elf:
+            self._is_elf[module.base] = read_prefix(self.target, module.base, len(elf.MAGIC)) == elf.MAGIC
+        return self._is_elf[module.base]
+
+    def code_spans(self, module: Module) -> list[Span]:
+        if module.base not in self._code:
+            regions = self.target.regions([Span(module.base, module.end_exclusive)])
+            self._code[module.base] = merged(Span(row.start, row.end) for row in regions if row.executable)
+        return self._code[module.base]
+
+    def code_around(self, module: Module, address: int) -> Span | None:
+        return next((span for span in self.code_spans(module) if span.start <= address < span.end), None)
+
+    def own_exports(self, module: Module) -> list[Export]:
+        """Those with a name and a place in the module."""
+        return self._exports_of(module).by_offset
 
     def export_named(self, module: Module, name: str) -> Export | None:
         return self._exports_of(module).by_name.get(name)
@@ -86,42 +98,26 @@ class Images:
             module, name = self._forwarding_target(module, holder, forwarded), forwarded
         raise MemscopeError(Code.INVALID_ADDRESS, f"{quoted(name)} is forwarded more than {_MAX_FORWARDERS} times.")
 
-    def symbol_at(self, address: int) -> str | None:
-        """`module!name` or `module!name+0x10`, only where the export is known to cover `address`."""
-        if not (module := self._snapshot.find_by_address(address)):
-            return None
-        offset = address - module.base
-        try:
-            export = self.export_before(module, offset)
-        except MemscopeError:
-            return None
-        if not export:
-            return None
-        if offset == export.offset:
-            return f"{module.name}!{export.name}"
-        inside = offset < export.offset + export.size
-        return f"{module.name}!{export.name}+{hex_address(offset - export.offset)}" if inside else None
-
     def _forwarding_target(self, source: Module, holder: str, name: str) -> Module:
         if holder.lower().startswith(("api-", "ext-")):
-            holder = self._target.api_set_host(holder, source.name) or holder
-        if not (module := self._snapshot.find(holder + ".dll") or self._snapshot.find(holder)):
+            holder = self.target.api_set_host(holder, source.name) or holder
+        if not (module := self.snapshot.find(holder + ".dll") or self.snapshot.find(holder)):
             detail = f"{source.name} forwards {quoted(name)} to {holder}, which is not loaded."
             raise MemscopeError(Code.INVALID_ADDRESS, detail)
         return module
 
     def _exports_of(self, module: Module) -> _Exports:
         if module.base not in self._exports:
-            with self._parsed(module) as image:
+            with self.parsed(module) as image:
                 self._exports[module.base] = _Exports(image.exports())
         return self._exports[module.base]
 
     @contextmanager
-    def _parsed(self, module: Module) -> Iterator[PeImage | ElfImage]:
-        image = Image(reader_at(self._target, module.base), module.size)
+    def parsed(self, module: Module, part: str = "the headers") -> Iterator[PeImage | ElfImage]:
+        image = Image(cached_reader(self.target, module.base), module.size)
         try:
-            yield ElfImage(image, module.base) if image.bytes_at(0, 4) == elf.MAGIC else PeImage(image)
+            yield ElfImage(image, module.base) if self.is_elf(module) else PeImage(image)
         except MemscopeError as error:
             if error.error is not Code.INVALID_IMAGE:
                 raise
-            raise malformed(f"Cannot use the headers of {module.name}: {error}.") from None
+            raise malformed(f"Cannot use {part} of {module.name}: {error}.") from None

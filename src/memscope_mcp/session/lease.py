@@ -7,11 +7,9 @@ from typing import Self
 from memscope_mcp.address import ADDRESS_LIMIT, Resolved, hex_address, resolve
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
-from memscope_mcp.session.images import Images
 from memscope_mcp.session.journal import Kind
 from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.session.pages import covering, describe_page
-from memscope_mcp.settings import Limit
 from memscope_mcp.target import PAGE_SIZE, MemoryType, Region, Span, read_prefix, target_exited
 from memscope_mcp.values.types import Text
 
@@ -19,13 +17,14 @@ from memscope_mcp.values.types import Text
 class Lease:
     """Shared by all who work on this generation; each holds it with `with`. Retiring it waits for them."""
 
-    def __init__(self, attachment: Attachment, modules: ModuleSnapshot, max_read: Limit) -> None:
+    def __init__(self, attachment: Attachment, modules: ModuleSnapshot) -> None:
         self.attachment = attachment
         self.target = attachment.target
         self.modules = modules
         self.generation = modules.generation
-        self.images = Images(self.target, modules)
-        self.max_read = max_read
+        self.symbols = attachment.generation_symbols = attachment.symbols_of(modules)
+        self.images = self.symbols.images
+        self.max_read = attachment.settings.max_read
         self.retired = threading.Event()
         self._holders: list[int] = []
         self._changed = threading.Condition()
@@ -154,4 +153,4 @@ class Lease:
         return self.modules.names()
 
     def symbol_address(self, module: str, symbol: str) -> int:
-        return self.images.export_address(self.modules.require(module), symbol)
+        return self.symbols.address_of(self.modules.require(module), symbol)

@@ -1,11 +1,13 @@
 """The target's code as it is loaded now. Calls and hooks cannot go by the snapshot: a stale answer would crash it."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.images import Images
 from memscope_mcp.session.modules import ModuleSnapshot
+from memscope_mcp.session.symbols import Symbols
 from memscope_mcp.target import MemoryType, Module, Target, read_prefix
 
 OWN_MARK = b"memscope"  # begins the code that hooks leave in a target, and is in the name of their library
@@ -14,15 +16,23 @@ _SIGNS_OF_A_RUNTIME = ("malloc", "calloc", "pthread_create", "__tls_get_addr", "
 
 
 class LoadedLibraries:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, symbols_of: Callable[[ModuleSnapshot], Symbols]) -> None:
         self._target = target
+        self._symbols_of = symbols_of
         self._functions: dict[str, int] = {}  # the system's libraries never unload
-        self.modules = ModuleSnapshot.of(0, ())
-        self.images = Images(target, self.modules)
+        self.symbols = symbols_of(ModuleSnapshot.of(0, ()))
+
+    @property
+    def modules(self) -> ModuleSnapshot:
+        return self.symbols.modules
+
+    @property
+    def images(self) -> Images:
+        return self.symbols.images
 
     def refresh(self) -> None:
         if (modules := ModuleSnapshot.of(0, self._target.modules())).fingerprint != self.modules.fingerprint:
-            self.modules, self.images = modules, Images(self._target, modules)
+            self.symbols = self._symbols_of(modules)
 
     def find(self, name: str) -> int | None:
         if name not in self._functions and not self._look_up(name):
@@ -50,7 +60,7 @@ class LoadedLibraries:
         return False
 
     def describe(self, address: int) -> str:
-        return self.images.symbol_at(address) or self.modules.describe(address)
+        return self.symbols.describe(address)
 
     def system_modules(self) -> list[Module]:
         found = [module for module in self.modules.ordered_by_base if _SYSTEM.fullmatch(module.normalized_name)]

@@ -19,16 +19,18 @@ class ModuleSnapshot:
     ordered_by_base: tuple[Module, ...]
     by_normalized_name: Mapping[str, tuple[Module, ...]]
     fingerprint: bytes
+    in_load_order: tuple[Module, ...] = field(repr=False)
     _by_short_name: Mapping[str, tuple[Module, ...]] = field(repr=False)
 
     @classmethod
     def of(cls, generation: int, modules: Iterable[Module]) -> "ModuleSnapshot":
-        ordered = tuple(sorted(modules, key=lambda module: module.base))
+        ordered = tuple(sorted(loaded := tuple(modules), key=lambda module: module.base))
         return cls(
             generation,
             ordered,
             _grouped((module.normalized_name, module) for module in ordered),
             hashlib.sha256(ascii(ordered).encode()).digest(),
+            loaded,
             _grouped((name, module) for module in ordered for name in _short_names(module.normalized_name)),
         )
 

@@ -60,6 +60,23 @@ def reachable(read: ReadCode, entry: int, within: range) -> Iterator[iced.Instru
                 break
 
 
+def functions_from(read: ReadCode, address: int, limit: int) -> Iterator[tuple[int, int]]:
+    """Guesses the bounds of one function after another: each ends where its flow does, unless a branch leads on."""
+    start, furthest = None, 0
+    for instruction in decode(read, address):
+        if instruction.is_invalid or instruction.ip > limit:
+            return
+        if start is None and instruction.mnemonic in (iced.Mnemonic.INT3, iced.Mnemonic.NOP):
+            continue
+        start = start or instruction.ip
+        is_branch = instruction.flow_control == iced.FlowControl.CONDITIONAL_BRANCH
+        if is_branch and instruction.near_branch_target < instruction.ip + _STRETCH:  # a far one is a tail call
+            furthest = max(furthest, instruction.near_branch_target)
+        if ends_flow(instruction) and furthest < instruction.next_ip:
+            yield start, instruction.next_ip
+            start = None
+
+
 def reads_return_address(read: ReadCode, entry: int) -> bool:
     """Whether the code up to the first branch or call takes the return address from its place on the stack."""
     above = {iced.Register.RSP: 0}  # how far the return address lies above each register that points into the stack

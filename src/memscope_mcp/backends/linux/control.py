@@ -14,7 +14,7 @@ from memscope_mcp.backends.linux.freeze import FrozenThread, frozen
 from memscope_mcp.backends.linux.launch import LaunchedThread, Launcher
 from memscope_mcp.backends.linux.libc import Libc
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import EXECUTABLE, READABLE, WRITABLE, Libraries, Protection, Target, read_prefix
+from memscope_mcp.target import EXECUTABLE, READABLE, WRITABLE, Libraries, Protection, Target, Watchpoint, read_prefix
 
 _SYS_MMAP, _SYS_MPROTECT, _SYS_MUNMAP = 9, 10, 11
 _MAP_FIXED_NOREPLACE = 0x100000
@@ -91,6 +91,12 @@ class LinuxControl:
             return self._launcher.start(entry, libraries)
         except OSError as error:
             raise MemscopeError(Code.THREAD_FAILED, f"Cannot start a thread: {error.strerror}.") from None
+
+    def watch(self, watched: range, libraries: Libraries, *, reads: bool) -> Watchpoint:
+        from memscope_mcp.backends.linux.watch import PerfWatchpoint  # which needs NumPy
+
+        with self.stop_threads() as threads:
+            return PerfWatchpoint(self._libc, self._target, [thread.tid for thread in threads], watched, reads=reads)
 
     def has_shadow_stack(self) -> bool:
         task = procfs.living_task(self._target.identity.process.pid)

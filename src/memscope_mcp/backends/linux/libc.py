@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 _IOVEC_PAIR = struct.Struct("PNPN")
+_SYS_PERF_EVENT_OPEN, _PERF_CLOSE_ON_EXEC = 298, 8
 _GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}
 
 
@@ -22,7 +23,7 @@ class Libc:
         self._readv = bind("process_vm_readv", ctypes.c_ssize_t, integer, pointer, word, pointer, word, word)
         self._unchecked_readv = library.process_vm_readv
         self._ptrace = bind("ptrace", ctypes.c_long, integer, integer, pointer, pointer)
-        self._syscall = bind("syscall", ctypes.c_long, ctypes.c_long, ctypes.c_long, pointer, pointer)
+        self._syscall = bind("syscall", ctypes.c_long, *[ctypes.c_long] * 6)
         self._ioctl = bind("ioctl", integer, integer, word, pointer)
 
     def read(self, pid: int, address: int, buffer: memoryview) -> int:
@@ -48,8 +49,19 @@ class Libc:
         """An address in the C library's record of a thread, or 0."""
         answer = array("Q", (0, 0))
         if number := _GET_ROBUST_LIST.get(os.uname().machine):
-            self._syscall(number, tid, answer.buffer_info()[0], answer.buffer_info()[0] + 8)
+            self._syscall(number, tid, answer.buffer_info()[0], answer.buffer_info()[0] + 8, 0, 0)
         return answer[0]
+
+    def perf_event_open(self, attributes: bytes, tid: int, processor: int) -> int:
+        """On x86-64."""
+        copy = array("B", attributes)
+        return _check(
+            self._syscall(_SYS_PERF_EVENT_OPEN, copy.buffer_info()[0], tid, processor, -1, _PERF_CLOSE_ON_EXEC)
+        )
+
+    def control(self, descriptor: int, request: int, number: int) -> None:
+        """An ioctl whose argument is a number."""
+        _check(self._ioctl(descriptor, request, number))
 
     def ioctl(self, descriptor: int, request: int, words: Sequence[int]) -> tuple[int, Sequence[int]]:
         """An ioctl whose argument is a structure of 64-bit words: its result, and the words afterwards."""

@@ -79,6 +79,7 @@ class ServiceEntry(ctypes.Structure):
 
 _PROTOTYPES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result's type comes first
     "kernel32": {
+        "CheckRemoteDebuggerPresent": (INT, PTR, PTR),
         "CloseHandle": (INT, PTR),
         "CreateEventW": (PTR, PTR, INT, INT, PTR),
         "CreateRemoteThread": (PTR, PTR, PTR, SIZE, PTR, PTR, DWORD, PTR),

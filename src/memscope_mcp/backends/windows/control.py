@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_uint32
+from typing import TYPE_CHECKING
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.backends.windows.freeze import FrozenThread, frozen
@@ -11,7 +12,10 @@ from memscope_mcp.backends.windows.guardian import BLOCK_SIZE, Guardian
 from memscope_mcp.backends.windows.handle import EXIT_GRACE_MS, ProcessHandle
 from memscope_mcp.backends.windows.threads import WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import EXECUTABLE, WRITABLE, Libraries, Protection, Target, target_exited
+from memscope_mcp.target import EXECUTABLE, WRITABLE, Libraries, Protection, Target, Watchpoint, target_exited
+
+if TYPE_CHECKING:
+    from memscope_mcp.backends.windows.watch import Watcher
 
 _MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
 _USER_SHADOW_STACK_POLICY = 15
@@ -38,6 +42,7 @@ class WindowsControl:
         self._target = target
         self._threads = WindowsThreads(handle.win32)
         self._guardian: Guardian | None = None
+        self._watcher: Watcher | None = None
         self._guardian_block = 0
         self._guarding = threading.Lock()
         self._dismissal: threading.Timer | None = None
@@ -92,6 +97,8 @@ class WindowsControl:
     def stop_threads(self, libraries: Libraries) -> Iterator[Sequence[FrozenThread]]:
         with self._guarding, ExitStack() as stack:
             stack.callback(self._dismiss_guardian_soon)
+            if self._watcher:
+                stack.enter_context(self._watcher.hits_held())
             try:
                 self._guardian_block = self._guardian_block or self.allocate(BLOCK_SIZE, executable=True)
                 self._guardian = self._guardian or Guardian(self._handle, self._guardian_block, libraries)
@@ -105,6 +112,12 @@ class WindowsControl:
             return StartedThread(self._threads, self._threads.create(self._target, entry))
         except OSError as error:
             raise MemscopeError(Code.THREAD_FAILED, f"Cannot start a thread: {error}.") from None
+
+    def watch(self, watched: range, libraries: Libraries, *, reads: bool) -> Watchpoint:
+        from memscope_mcp.backends.windows.watch import Watcher  # start-up need not wait for it
+
+        self._watcher = self._watcher or Watcher(self._handle, self._target, self, libraries)
+        return self._watcher.add(watched, reads=reads)
 
     def has_shadow_stack(self) -> bool:
         flags = c_uint32()  # stays 0 where Windows is too old to know the policy

@@ -1,22 +1,30 @@
 """Suspends every thread of a process, under a guardian's eye."""
 
+import re
+import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from memscope_mcp.backends.windows.guardian import MAX_THREADS, Guardian
-from memscope_mcp.backends.windows.threads import WindowsThreads
+from memscope_mcp.backends.windows.threads import DEBUG_OFFSET, RIP_OFFSET, DebugRegisters, WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import Target
+from memscope_mcp.target import Target, read_prefix
+
+_HANDLER_STACK = 32 << 10
+_FLAGS_OFFSET, _CODE_SEGMENT_OFFSET, _HAS_DEBUG_REGISTERS = 0x30, 0x38, 0x10
+# A CONTEXT from its flags on: they say x64; MXCSR; then the segments, of which code and stack are always the same.
+_SAVED_CONTEXT = re.compile(rb"(?<=.\0\x10.....)\x33\0.{8}\x2B\0", re.DOTALL)
 
 
 class FrozenThread:
-    def __init__(self, threads: WindowsThreads, handle: int) -> None:
+    def __init__(self, threads: WindowsThreads, target: Target, handle: int) -> None:
         self._threads = threads
+        self._target = target
         self._handle = handle
         self.next_instruction, self.stack_pointer = threads.position(handle)
 
     def goes_on_within(self, addresses: range) -> bool:
-        return self.next_instruction in addresses
+        return any(address in addresses for address in (self.next_instruction, *self._saved_contexts().values()))
 
     def move(self, new_addresses: dict[int, int]) -> None:
         if new := new_addresses.get(self.next_instruction):
@@ -25,6 +33,33 @@ class FrozenThread:
             except OSError as error:
                 raise MemscopeError(Code.THREAD_FAILED, f"Cannot move a thread out of the patch: {error}.") from None
             self.next_instruction = new
+        for context, address in self._saved_contexts().items() if new_addresses else ():
+            if new := new_addresses.get(address):
+                self._write_words(context + RIP_OFFSET, new)
+
+    def debug_registers(self) -> DebugRegisters:
+        return self._threads.debug_registers(self._handle)
+
+    def set_debug_registers(self, registers: DebugRegisters) -> None:
+        """Also where the end of an exception would restore the old ones. Dr6 there is yet to be read."""
+        self._threads.set_debug_registers(self._handle, registers)
+        for context in self._saved_contexts():
+            if read_prefix(self._target, context + _FLAGS_OFFSET, 1)[0] & _HAS_DEBUG_REGISTERS:
+                self._write_words(context + DEBUG_OFFSET, *registers.addresses)
+                self._write_words(context + DEBUG_OFFSET + 40, registers.control)
+
+    def _saved_contexts(self) -> dict[int, int]:
+        """Where a thread that is handling an exception will go on, by the CONTEXT on its stack that says so."""
+        stack, found = read_prefix(self._target, self.stack_pointer, _HANDLER_STACK), {}
+        for match in _SAVED_CONTEXT.finditer(stack):
+            start = match.start() - _CODE_SEGMENT_OFFSET
+            if (self.stack_pointer + start) % 16 == 0 <= start <= len(stack) - RIP_OFFSET - 8:
+                found[self.stack_pointer + start] = int(*struct.unpack_from("<Q", stack, start + RIP_OFFSET))
+        return found
+
+    def _write_words(self, address: int, *words: int) -> None:
+        if self._target.control:
+            self._target.control.write(address, struct.pack(f"<{len(words)}Q", *words))
 
 
 @contextmanager
@@ -45,7 +80,7 @@ def frozen(threads: WindowsThreads, target: Target, guardian: Guardian) -> Itera
                         attempt.callback(guardian.note, len(stopped), 0)
                         if thread := threads.suspend(tid, pid):
                             attempt.callback(threads.resume, [thread])
-                            stopped.append(FrozenThread(threads, thread.handle))
+                            stopped.append(FrozenThread(threads, target, thread.handle))
                             stack.push(attempt.pop_all())
                     settled.add(tid)
                 except OSError:  # a thread that is just ending refuses too

@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from memscope_mcp.backends.windows.api import ERROR_INVALID_PARAMETER, STILL_ACTIVE, Win32
 from memscope_mcp.target import SuspendedThread, Target
@@ -11,7 +12,14 @@ from memscope_mcp.target import SuspendedThread, Target
 _QUERY_INFORMATION = 0x40
 _ACCESS = 0x2 | 0x8 | 0x10 | _QUERY_INFORMATION  # SUSPEND_RESUME, GET_CONTEXT, SET_CONTEXT
 _FAILED = 0xFFFFFFFF
-_CONTEXT_SIZE, _FLAGS_OFFSET, _RSP_OFFSET, _RIP_OFFSET, _CONTEXT_CONTROL = 1232, 0x30, 0x98, 0xF8, 0x100001
+_CONTEXT_SIZE, _FLAGS_OFFSET, _RSP_OFFSET, RIP_OFFSET, _CONTEXT_CONTROL = 1232, 0x30, 0x98, 0xF8, 0x100001
+DEBUG_OFFSET, _CONTEXT_DEBUG_REGISTERS = 0x48, 0x100010
+
+
+class DebugRegisters(NamedTuple):
+    addresses: tuple[int, ...]
+    status: int  # Dr6
+    control: int  # Dr7
 
 
 class WindowsThreads:
@@ -68,12 +76,23 @@ class WindowsThreads:
     def position(self, handle: int) -> tuple[int, int]:
         """The instruction pointer and the stack pointer."""
         context = self._context(handle)
-        rip, rsp = (int(*struct.unpack_from("<Q", context, offset)) for offset in (_RIP_OFFSET, _RSP_OFFSET))
+        rip, rsp = (int(*struct.unpack_from("<Q", context, offset)) for offset in (RIP_OFFSET, _RSP_OFFSET))
         return rip, rsp
 
     def set_instruction_pointer(self, handle: int, address: int) -> None:
         context = self._context(handle)
-        struct.pack_into("<Q", context, _RIP_OFFSET, address)
+        struct.pack_into("<Q", context, RIP_OFFSET, address)
+        if not self._win32.SetThreadContext(handle, context):
+            raise self._win32.error("SetThreadContext")
+
+    def debug_registers(self, handle: int) -> DebugRegisters:
+        context = self._context(handle, _CONTEXT_DEBUG_REGISTERS)
+        *addresses, status, control = struct.unpack_from("<6Q", context, DEBUG_OFFSET)
+        return DebugRegisters(tuple(addresses), status, control)
+
+    def set_debug_registers(self, handle: int, registers: DebugRegisters) -> None:
+        context = self._context(handle, _CONTEXT_DEBUG_REGISTERS)
+        struct.pack_into("<6Q", context, DEBUG_OFFSET, *registers.addresses, *registers[1:])
         if not self._win32.SetThreadContext(handle, context):
             raise self._win32.error("SetThreadContext")
 
@@ -101,10 +120,10 @@ class WindowsThreads:
         self._win32.GetExitCodeThread(handle, ctypes.byref(code))
         return code.value == STILL_ACTIVE
 
-    def _context(self, handle: int) -> "ctypes.Array[ctypes.c_char]":
+    def _context(self, handle: int, parts: int = _CONTEXT_CONTROL) -> "ctypes.Array[ctypes.c_char]":
         storage = ctypes.create_string_buffer(_CONTEXT_SIZE + 16)
         context = (ctypes.c_char * _CONTEXT_SIZE).from_buffer(storage, -ctypes.addressof(storage) % 16)
-        struct.pack_into("<I", context, _FLAGS_OFFSET, _CONTEXT_CONTROL)
+        struct.pack_into("<I", context, _FLAGS_OFFSET, parts)
         if not self._win32.GetThreadContext(handle, context):
             raise self._win32.error("GetThreadContext")
         return context

@@ -196,7 +196,7 @@ def _row(lease: Lease, change: Change) -> dict[str, Any]:
         "id": change.id,
         "kind": change.kind.value,
         "address": change.address,
-        "at": lease.modules.describe(change.address),
+        "at": lease.symbols.describe(change.address),
         "size": len(change.new),
         "old": byte_string(change.old[:_BYTES_SHOWN]),
         "new": byte_string(change.new[:_BYTES_SHOWN]),

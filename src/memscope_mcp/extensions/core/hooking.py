@@ -1,8 +1,8 @@
-"""Tracing, hooks with their ring buffer, and patches."""
+"""Tracing, watches, hooks with their ring buffer, and patches."""
 
 from typing import Any
 
-from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.extensions.core.options import MOST_ROWS
 from memscope_mcp.extensions.core.parts import CoreExtension, Functions
 from memscope_mcp.extensions.hook_manager import installed_summary, listed
@@ -15,6 +15,7 @@ from memscope_mcp.lua.state import ByteTable, encode_text
 from memscope_mcp.values.columns import Columns
 from memscope_mcp.values.fields import Fields
 from memscope_mcp.values.native import native_type, result_type
+from memscope_mcp.values.types import Scalar, find_type
 
 _TRACE = 'local id = traceFunction("game.exe!add_numbers", {args = {"int32", "int32"}, ret = "int32"})\n'
 _CALL = 'executeCode("game.exe!add_numbers", 40, 2)\n'
@@ -56,6 +57,29 @@ class Tracing(HookFunctions):
         return hook.id
 
     @lua_function(
+        "watchMemory",
+        fails=Fails.ERROR_TABLE,
+        example='local id = watchMemory(player, 4, "access")\n'
+        'executeCode("game.exe!describe_player", player, alloc(64), 64)\n'
+        "readEvents(id).rows --> {{count = 1, value = 731}}",
+        yields_to_plugins=True,
+    )
+    def watch(self, address: Address, size: Options = 4, on: Text = "write") -> int:
+        """Records which instructions write some bytes, or with on = "access" read or write them, on all threads, until
+        stopEvents or detach; gives an id for readEvents. size is 1, 2, 4 or 8, or a type such as "float", and the
+        address a multiple of it. Four can be armed."""
+        if type(size) is int and size in (1, 2, 4, 8):
+            size = "uint8" if size == 1 else f"int{8 * size}"
+        if not isinstance(size, str) or not isinstance(kind := find_type(size), Scalar):
+            detail = f"The processor watches 1, 2, 4 or 8 bytes, or a number's type, not {quoted(size)}."
+            raise MemscopeError(Code.INVALID_ARGUMENT, detail)
+        if on not in ("write", "access"):
+            detail = f'The processor watches for "write" or for "access", which includes reads; not for {quoted(on)}.'
+            raise MemscopeError(Code.INVALID_ARGUMENT, detail)
+        with self.server.hooking.use() as (hooked, lease):
+            return hooked.watches.start(lease, address, kind, reads=on == "access")
+
+    @lua_function(
         "readEvents",
         fails=Fails.ERROR_TABLE,
         example=f"{_TRACE}{_CALL}readEvents(id).rows --> {{{{args = {{40, 2}}, result = 42}}}}",
@@ -64,17 +88,20 @@ class Tracing(HookFunctions):
     def read(self, id: Integer, limit: Integer = 100) -> dict[str, Any]:
         """Takes a trace's oldest finished calls: {rows, dropped, pending, running, active}. A row is {sequence, tid,
         caller, at, args, result}; no_result or incomplete says why a value is missing or cut. dropped counts the calls
-        lost since the last read, and pending the rows left."""
-        with self.server.hooking.traces() as traces:
-            return traces.read(id, _row_count(limit), self.most_bytes)
+        lost since the last read, and pending the rows left. A watch has one row for each instruction, the busiest
+        first: {address, at, text, count}, and the value, tid and registers after its latest access."""
+        with self.server.hooking.events() as hooked:
+            if id in hooked.watches.by_id:
+                return hooked.watches.read(id, _row_count(limit))
+            return hooked.traces.read(id, _row_count(limit), self.most_bytes)
 
     @lua_function(
         "stopEvents", fails=Fails.ERROR_TABLE, example=f"{_TRACE}stopEvents(id) --> true", yields_to_plugins=True
     )
     def stop(self, id: Integer) -> bool:
-        """Restores the function's code. What was recorded can still be read."""
-        with self.server.hooking.traces() as traces:
-            traces.stop(id)
+        """Restores a traced function's code, or disarms a watch. What was recorded can still be read."""
+        with self.server.hooking.events() as hooked:
+            (hooked.watches if id in hooked.watches.by_id else hooked.traces).stop(id)
         return True
 
     @lua_function(
@@ -184,5 +211,5 @@ class RingHooks(HookFunctions):
 
 class Hooks(CoreExtension):
     name = "hooking"
-    description = "Trace and hook functions without changing what they do, and patch code"
+    description = "Trace and hook functions without changing what they do, watch memory, and patch code"
     groups = (Tracing, RingHooks)

@@ -5,6 +5,7 @@ from typing import Any
 
 from memscope_mcp.address import in_pointer_range
 from memscope_mcp.extensions.core.changes import Changes, Freezes
+from memscope_mcp.extensions.core.objects import Objects
 from memscope_mcp.extensions.core.parts import CoreExtension
 from memscope_mcp.extensions.core.reads import Reads
 from memscope_mcp.extensions.core.value_scans import Snapshots
@@ -27,8 +28,10 @@ _SHORTCUT_TYPES = {
 
 class Memory(CoreExtension):
     name = "memory"
-    description = "Read, write, compare and freeze numbers, strings, arrays and structures; undo writes"
-    groups = (Reads, Writes, Snapshots, Freezes, Changes)
+    description = (
+        "Read, write, compare and freeze numbers, strings, arrays and structures; undo writes; identify objects"
+    )
+    groups = (Reads, Writes, Snapshots, Freezes, Changes, Objects)
 
     @property
     def shortcuts(self) -> dict[str, Callable[[Any], Any]]:

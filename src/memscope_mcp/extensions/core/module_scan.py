@@ -4,6 +4,7 @@ from typing import Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.extensions.core.code_analysis import Instructions, Names
 from memscope_mcp.extensions.core.parts import CoreExtension, Functions
 from memscope_mcp.extensions.core.pointer_paths import PointerPaths
 from memscope_mcp.extensions.core.reads import valid_pointer
@@ -69,7 +70,7 @@ class Modules(Functions):
     def export(self, module: Text, name: Text) -> int:
         """The address of a module's export, by its exact name. Forwarders are followed."""
         with self.session.lease() as lease:
-            return lease.symbol_address(module, name)
+            return lease.images.export_address(lease.modules.require(module), name)
 
     @lua_function(
         "readPointerChain",
@@ -90,5 +91,7 @@ class Modules(Functions):
 
 class ModuleScan(CoreExtension):
     name = "module_scan"
-    description = "Modules, exports, pointer chains, and scans for patterns, strings, values and pointer paths"
-    groups = (Modules, Scans, ValueScans, AnySet, PointerPaths)
+    description = (
+        "Modules, symbols, disassembly, pointer chains, and scans for patterns, strings, values and pointer paths"
+    )
+    groups = (Modules, Scans, ValueScans, AnySet, PointerPaths, Names, Instructions)

@@ -9,11 +9,10 @@ from memscope_mcp.cancel import Token
 from memscope_mcp.scanning.engine import Workers
 from memscope_mcp.scanning.plan import Chunk
 from memscope_mcp.scanning.reader import read_around_gaps
-from memscope_mcp.scanning.scope import merged
 from memscope_mcp.scanning.sets import Status
 from memscope_mcp.scanning.storage import Array
 from memscope_mcp.scanning.sweep import Sweep
-from memscope_mcp.target import Span, Target
+from memscope_mcp.target import Span, Target, merged
 
 BATCH = 1 << 16  # rows that are worked on at once, so that temporary arrays stay small
 

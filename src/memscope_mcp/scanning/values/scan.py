@@ -49,7 +49,7 @@ class ValueSet(ResultSet):
         for address, scalar, seen, earlier in self.hits(offset, limit):
             value = peekers[scalar](address)
             previous = earlier if repr(value) == repr(seen) else seen  # as text, since NaN differs from itself
-            place = {"address": address, "at": lease.modules.describe(address)}
+            place = {"address": address, "at": lease.symbols.describe(address)}
             rows.append({**place, "type": scalar.name, "value": value, "previous": previous})
         lease.check_alive()
         return rows

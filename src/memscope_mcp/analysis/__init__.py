@@ -1,0 +1,1 @@
+"""What code and objects mean: instructions, references, signatures, classes and fields."""

@@ -1,0 +1,66 @@
+"""Instructions as text, with names for what they refer to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.analysis.code import Code, constants, referenced_address
+from memscope_mcp.analysis.text import text_at_start
+from memscope_mcp.values.types import byte_string
+from memscope_mcp.x64 import flow, iced
+
+_TEXT_SHOWN = 128
+
+
+class Listing:
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._formatter = formatter = iced.Formatter(iced.FormatterSyntax.INTEL)
+        formatter.hex_prefix, formatter.hex_suffix = "0x", ""
+        formatter.space_after_operand_separator = True
+        formatter.branch_leading_zeros = formatter.show_branch_size = False
+
+    def instructions(self, address: int) -> Iterator[iced.Instruction]:
+        """Until memory ends. A byte that begins no instruction is an invalid one."""
+        while self._code.read(address, 1):
+            for instruction in flow.decode(self._code.read, address):
+                if instruction.is_invalid:
+                    if not self._code.read(instruction.ip, 1):
+                        return
+                    instruction.len, instruction.next_ip = 1, instruction.ip + 1
+                yield instruction
+                address = instruction.next_ip
+
+    def row(self, instruction: iced.Instruction) -> dict[str, Any]:
+        target = self._target(instruction)
+        is_data = target is not None and flow.branch_target(instruction) is None
+        takes_address = instruction.mnemonic == iced.Mnemonic.LEA or not instruction.is_ip_rel_memory_operand
+        text = text_at_start(self._code.read(target, _TEXT_SHOWN)) if target and is_data and takes_address else None
+        return {
+            "address": instruction.ip,
+            "at": self._code.symbols.describe(instruction.ip),
+            "bytes": byte_string(self._code.read(instruction.ip, instruction.len)),
+            "text": self.text(instruction),
+            "target": target,
+            "string": text and text.value,
+        }
+
+    def text(self, instruction: iced.Instruction) -> str:
+        text = self._formatter.format(instruction)
+        if (target := self._target(instruction)) is None:
+            return text
+        return text.replace(hex_address(target), self._code.symbols.describe(target))
+
+    def _target(self, instruction: iced.Instruction) -> int | None:
+        if (target := referenced_address(instruction)) is not None:
+            return target
+        modules = self._code.symbols.modules
+        for value in constants(instruction):
+            # Only a module's own code has its 32-bit addresses as constants.
+            if (module := modules.find_by_address(value)) and (
+                value >> 32 or module is modules.find_by_address(instruction.ip)
+            ):
+                return value
+        return None

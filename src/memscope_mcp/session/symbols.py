@@ -1,0 +1,163 @@
+"""Names and functions in the modules of one snapshot. Each module is read when it is first asked about."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.formats.demangle import demangle
+from memscope_mcp.formats.image import Export
+from memscope_mcp.formats.unwind import Function
+from memscope_mcp.session.images import Images
+from memscope_mcp.session.imports import Imports
+from memscope_mcp.session.symbol_files import stored_symbols
+from memscope_mcp.session.symbol_table import Origin, Symbol, SymbolTable
+from memscope_mcp.settings import Settings
+from memscope_mcp.target import Module
+from memscope_mcp.x64 import flow
+
+LONGEST_WALK = 64 << 10  # through code that no table describes
+_CHOICES_SHOWN = 8
+_Row = TypeVar("_Row")
+
+
+class FunctionRange(NamedTuple):
+    start: int
+    end: int
+    entry: int  # differs from `start` for a part that the compiler moved elsewhere
+    source: str
+
+
+class Symbols:
+    """`read_code` shows the code as it is without our hooks."""
+
+    def __init__(self, images: Images, read_code: flow.ReadCode, settings: Settings) -> None:
+        self.images = images
+        self.modules = images.snapshot
+        self.imports = Imports(images)
+        self.read_code = read_code
+        self._settings = settings
+        self._tables: dict[int, SymbolTable] = {}
+
+    def table(self, module: Module) -> SymbolTable:
+        if module.base not in self._tables:
+            problems: list[str] = []
+            self._tables[module.base] = SymbolTable(list(self._gather(module, problems)), problems)
+        return self._tables[module.base]
+
+    def describe(self, address: int) -> str:
+        return self.symbol_at(address) or self.modules.describe(address)
+
+    def symbol_at(self, address: int) -> str | None:
+        """`module!name` or `module!name+0x10`, only where the symbol is known to cover `address`."""
+        with suppress(MemscopeError):
+            if (module := self.modules.find_by_address(address)) and (symbol := self._covering(module, address)):
+                past = address - module.base - symbol.offset
+                return f"{module.name}!{self.table(module).spelling(symbol)}" + (
+                    f"+{hex_address(past)}" if past else ""
+                )
+        return None
+
+    def address_of(self, module: Module, name: str) -> int:
+        """An export by its exact name; otherwise any symbol, or what the module imports under that name."""
+        if self._is_exported(module, name):
+            return self.images.export_address(module, name)
+        table = self.table(module)
+        if len(offsets := table.offsets_named(name)) == 1:
+            return module.base + min(offsets)
+        if offsets:
+            symbols = {row.offset: row for row in table.symbols if row.offset in offsets}
+            choices = ", ".join(f"{module.name}!{table.spelling(row)}" for row in [*symbols.values()][:_CHOICES_SHOWN])
+            raise MemscopeError(Code.INVALID_ADDRESS, f"{quoted(name)} fits {len(offsets)} symbols: {choices}.")
+        names = self.imports.names(module)
+        slots = [slot for slot, imported in names.items() if name in (imported, *(demangle(imported) or ()))]
+        if len(bound := set(map(self.imports.destinations(module).get, slots))) == 1 and (address := bound.pop()):
+            return address
+        near = (row.name for row in table.symbols if abs(len(row.name) - len(name)) < 3)
+        cause = " It is imported, but not yet bound to one function." if slots else suggestion(name, near)
+        detail = f"{module.name} exports no {quoted(name)}, and has no such symbol.{cause}"
+        raise MemscopeError(Code.INVALID_ADDRESS, " ".join([detail, *table.problems]))
+
+    def function_at(self, address: int) -> FunctionRange | None:
+        """From unwind data or a symbol's size; failing those, by decoding from the last place that is known."""
+        if not (module := self.modules.find_by_address(address)) or not self.images.code_around(module, address):
+            return None
+        base, offset = module.base, address - module.base
+        symbol = self.table(module).preceding(offset)
+        is_in_symbol = symbol is not None and offset < symbol.offset + symbol.size
+        if not (symbol and is_in_symbol and symbol.origin is Origin.STUB):
+            with suppress(MemscopeError):
+                if whole := self.images.functions(module).whole(offset):
+                    start, end, entry = (base + place for place in whole)
+                    return FunctionRange(start, end, entry, "unwind data")
+        if symbol and is_in_symbol:
+            return FunctionRange(start := base + symbol.offset, start + symbol.size, start, "symbol")
+        if (known := self.boundary_before(address)) is not None:
+            for start, end in flow.functions_from(self.read_code, known, address + LONGEST_WALK):
+                if address < end:
+                    return FunctionRange(start, end, start, "decoding") if start <= address else None
+        return None
+
+    def boundary_before(self, address: int) -> int | None:
+        """The last place up to `address` that tables show to lie between two instructions, if it is near enough."""
+        module = self.modules.find_by_address(address)
+        if not module or not (code := self.images.code_around(module, address)):
+            return None
+        offset, symbol = address - module.base, self.table(module).preceding(address - module.base)
+        function: Function | None = None
+        with suppress(MemscopeError):
+            function = self.images.functions(module).preceding(offset)
+        if function and offset < function.end:
+            return module.base + function.start
+        known = module.base + max(function.end if function else -1, symbol.offset if symbol else -1)
+        return known if known >= max(code.start, address - LONGEST_WALK) else None
+
+    def _covering(self, module: Module, address: int) -> Symbol | None:
+        table, offset = self.table(module), address - module.base
+        if not (symbol := table.preceding(offset)) or offset < symbol.offset + max(symbol.size, 1):
+            return symbol
+        function = self.function_at(address)
+        return table.exactly_at(function.entry - module.base) if function and function.entry <= address else None
+
+    def _is_exported(self, module: Module, name: str) -> bool:
+        try:
+            return self.images.export_named(module, name) is not None
+        except MemscopeError as error:
+            if error.error is not Code.INVALID_IMAGE or not self.table(module).symbols:
+                raise
+            return False
+
+    def _gather(self, module: Module, problems: list[str]) -> Iterator[Symbol]:
+        def attempt(read: Callable[[Module], list[_Row]]) -> list[_Row]:
+            try:
+                return read(module)
+            except MemscopeError as error:
+                if error.error is not Code.INVALID_IMAGE:
+                    raise
+                problems.extend([] if error.detail in problems else [error.detail])
+                return []
+
+        def inside(rows: list[Export]) -> Iterator[Export]:
+            return (row for row in rows if _is_name(row.name) and 0 <= row.offset <= module.size - max(row.size, 1))
+
+        yield from (Symbol.of(row, Origin.EXPORT) for row in inside(attempt(self.images.own_exports)))
+        yield from (Symbol.of(row, Origin.FILE) for row in inside(attempt(self._stored)))
+        names = {slot - module.base: name for slot, name in attempt(lambda _: [*self.imports.names(module).items()])}
+        slot_suffix, stub_suffix = ("@got", "@plt") if self.images.is_elf(module) else ("@iat", "@thunk")
+        slots = [Export(name, slot, 8) for slot, name in names.items()]
+        yield from (Symbol.of(row, Origin.IMPORT, slot_suffix) for row in inside(slots))
+        stubs = [
+            Export(names[stub.slot - module.base], stub.start - module.base, stub.size)
+            for stub in (attempt(self.imports.stubs) if names else ())
+        ]
+        yield from (Symbol.of(row, Origin.STUB, stub_suffix) for row in inside(stubs))
+
+    def _stored(self, module: Module) -> list[Export]:
+        with self.images.parsed(module, "the symbols") as image:
+            return stored_symbols(self.images.target, module, image, self._settings)
+
+
+def _is_name(text: str) -> bool:
+    """A damaged table gives other things."""
+    return bool(text) and text.isprintable() and "\ufffd" not in text

@@ -1,0 +1,108 @@
+import os
+import struct
+import sys
+from pathlib import Path
+
+from tests.support.child import ENGINE, WINDOWS, copy_as
+
+
+def addresses(server, script):
+    return {row["address"] for row in server.lua(f"return scanResults({script})") if "on_stack" not in row}
+
+
+def test_classes_with_several_and_with_virtual_bases(server, engine):
+    boss = engine.held_by("boss")
+    assert server.lua(f"return {{getClassName({boss}), getClassName({boss + 0x40})}}") == ["game::Boss"] * 2
+    found = server.lua(f"return getObjectAt({boss + 0x48})")
+    assert (found["address"], found["offset"]) == (boss, 0x48)
+    assert found["bases"] == ["game::Enemy", "game::Actor", "game::Named"]
+    actor = engine.held_by("chest_as_actor")
+    found = server.lua(f"return getObjectAt({actor})")
+    assert (found["class"], found["address"]) == ("game::Chest<game::Named*>", actor - 16)
+
+
+def test_the_standard_librarys_streams(server, engine):
+    stream = engine.held_by("stream")
+    found = server.lua(f"return getObjectAt({stream + 16})")  # its ostream
+    assert (found["address"], found["class"].partition("<")[0]) == (stream, "std::__cxx11::basic_stringstream")
+    assert [name.partition("<")[0].replace("basic_", "") for name in found["bases"]] == [
+        f"std::{name}" for name in ("iostream", "istream", "ios", "ios_base", "ostream")
+    ]
+    assert addresses(server, "findInstances('basic_stringstream<char, *>')") == {stream}
+
+
+def test_instances(server, child, engine):
+    enemies, boss = set(struct.unpack("<3Q", child.peek(engine["enemies"], 24))), engine.held_by("boss")
+    assert addresses(server, "findInstances('game::Enemy')") == enemies
+    assert addresses(server, "findInstances('Enemy', {derived = true})") == {*enemies, boss}
+    assert addresses(server, "findInstances('Named', {derived = true})") == {boss}
+    reply = server.ok("lua", script="return findInstances('Enmy').count")
+    assert (reply["results"]["return"], "'Enemy'" in reply["note"]) == (0, True)
+    server.lua("bosses = findInstances('Boss')")
+    child.poke(boss, bytes(8))
+    assert [row["gone"] for row in server.lua("return scanResults(bosses)") if row["address"] == boss] == [True]
+
+
+def test_every_exported_vtable_of_the_real_cpp_library_has_its_class(server, child, engine, tmp_path):
+    """MSVC's own output on Windows, and libstdc++ on Linux."""
+    if WINDOWS:
+        child.load_from_python("vcruntime140.dll", "vcruntime140_1.dll")
+        found = (folder / "msvcp140.dll" for folder in (Path(sys.base_prefix), Path(os.environ["WINDIR"], "System32")))
+        # Under its own name, Wine would load its imitation instead.
+        child.do("load", text=str(copy_as(next(filter(Path.exists, found)), tmp_path / "real.dll")))
+        server.ok("modules", refresh=True)
+    rows = server.lua(f"""local rows = findSymbols("{"real!??_7*" if WINDOWS else "libstdc++!_ZTV*"}", 999)
+        local found, slot = {{}}, alloc(8)
+        for _, row in ipairs(rows) do
+          if row.kind == "export" and not row.name:find("thunk") then
+            local table = row.address + {0 if WINDOWS else 16}
+            while readQword(table - 8) < 0x10000 and {"false" if WINDOWS else "true"} do table = table + 8 end
+            writePointer(slot, table)
+            found[#found + 1] = {{row.name, (getClassName(slot))}}
+          end
+        end
+        return found""")
+
+    def plain(name):
+        name = name.removeprefix("vtable for ").partition("::`vftable'")[0]
+        return name.replace("struct ", "").replace("class ", "")
+
+    assert len(rows) > 20
+    assert [name for _, name in rows] == [plain(symbol) for symbol, _ in rows]
+    cout = server.lua(f"return getAddress('{'real' if WINDOWS else 'libstdc++'}!std::cout')")
+    assert cout in addresses(server, f"findInstances('{'basic_ostream<char,*' if WINDOWS else 'std::ostream'}')")
+    bases = server.lua(f"return getObjectAt({cout + 16}).bases")
+    assert [name.partition("<")[0] for name in bases[:2]] == ["std::basic_ios", "std::ios_base"]
+
+
+def test_what_is_no_object_and_type_information_that_loops(server, child, engine):
+    enemy = engine.held_by("first_enemy")
+    for address in (enemy + 8, engine["first_enemy"], child.place(struct.pack("<Q", engine["fight"]))):
+        server.lua_failure("NOT_FOUND", f"getClassName({address})")
+    server.lua_failure("NOT_FOUND", f"getObjectAt({child.map() + 64}, 64)")
+    info = server.lua(f"return getAddress('[[{enemy}]-8]')")
+    server.lua(f"patchBytes({info + 16}, '{struct.pack('<Q', info).hex()}')")  # it is its own base
+    assert server.lua(f"return getObjectAt({enemy}).bases") == []
+    server.lua(f"patchBytes('[{info + 8}]', 'FF')")
+    server.lua_failure("NOT_FOUND", f"getClassName({enemy})")
+
+
+def test_dissect(server, child, engine):
+    engine.run("fight", 31)
+    rows = server.lua(f"return dissect({engine.held_by('first_enemy')}, 0x40)")
+    assert [(row["offset"], row["type"], row.get("note", row["value"])) for row in rows if row["value"]] == [
+        (0, "ptr", "vtable of game::Enemy"),
+        (8, "int32", 700),
+        (12, "float", 1.5),
+        (16, "double", 1234.5678),
+        (24, "ptr", rows[4]["note"]),
+        (32, "ptr", "-> game::Boss"),
+        (40, "cstring", "Goblin"),
+        (56, "int64", -5),
+    ]
+    assert rows[4]["note"].startswith(f'-> "Who goes there?" ({ENGINE.name}')
+    end = child.place_before_a_hole(struct.pack("<BQQ", 7, engine["fight"], 0x7FFF_0BAD_F00D))
+    reply = server.ok("lua", script=f"return dissect({end})")
+    assert [row["type"] for row in reply["results"]["return"]][:2] == ["bytes", "ptr"]
+    assert "ptr" not in [row["type"] for row in reply["results"]["return"]][2:]
+    assert (reply["results"]["return"][1]["note"], "ends" in reply["note"]) == (f"-> code at {ENGINE.name}!fight", True)
