@@ -14,7 +14,7 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
     with Child() as child, Server(home) as server:
         foreign = ForeignCode(server, child)
         print(f"\nCode in {foreign.name}")
-        server.lua("dropScan(scanValue(1)) return #disassemble(getModules()[1].base, 1)")  # loads the libraries
+        server.ok("lua", script=f"findXrefs('{child.name}!the_world')")  # loads the libraries
 
         def finding(goal: int, references: list[object]) -> float:
             script = f"local rows = findXrefs(base + {goal}, {{modules = only, limit = 99999}})"
