@@ -4,13 +4,14 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import capture, code, exports, growth, hooks, scans, scripting, values
+from benchmarks import capture, code, dumps, exports, growth, hooks, scans, scripting, values
 from benchmarks.report import Report
 
 SUITES = {
     "scans": scans.measure,
     "values": values.measure,
     "code": code.measure,
+    "dumps": dumps.measure,
     "growth": growth.measure,
     "scripting": scripting.measure,
     "hooks": hooks.measure,

@@ -34,6 +34,11 @@ def test(only: str | None, arguments: list[str]) -> int:
     first, *others = platforms
     if sys.platform == "linux":
         system_program(("tshark",), "tshark")
+        system_program(("gcore",), "gdb")
+    if only != "wine" and wine.available():  # Linux's tests attach to programs under Wine
+        wine.prepare()
+        wine.prepare_prefix(wine.LINUX_TESTS_PREFIX)
+        programs.build("win32")
     command = ("-m", "pytest", *arguments)
     with ThreadPoolExecutor() as pool:
         runs = [(other, pool.submit(_captured, other, *command)) for other in others]

@@ -15,7 +15,7 @@ PYTHON_HOME = DEV / "windows-python"
 SITE = PYTHON_HOME / "Lib" / "site-packages"
 # A prefix has one single-threaded server, so runs in parallel each need their own.
 PREFIX = Path(os.environ.get("MEMSCOPE_WINE_PREFIX") or DEV / "wine-prefix").resolve()
-SECOND_PREFIX = PREFIX.with_name(PREFIX.name + "-2")
+SECOND_PREFIX, LINUX_TESTS_PREFIX = (PREFIX.with_name(f"{PREFIX.name}-{number}") for number in (2, 3))
 _FOR_WINDOWS = ("--python-platform", "x86_64-pc-windows-msvc", "--python-version", "3.11")
 
 
@@ -35,16 +35,16 @@ def environment(prefix: Path = PREFIX) -> dict[str, str]:
 
 
 def python() -> list[str]:
-    return [*_launcher(), str(PYTHON_HOME / "python.exe")]
+    return [*launcher(), str(PYTHON_HOME / "python.exe")]
 
 
 def wake(environment: Mapping[str, str]) -> None:
     """Starts the prefix's own processes, which would otherwise keep the next program's pipes and write to them."""
     nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    subprocess.run([*_launcher(), "cmd", "/c", "exit"], env=environment, **nowhere)
+    subprocess.run([*launcher(), "cmd", "/c", "exit"], env=environment, **nowhere)
 
 
-def windows_path(path: Path) -> str:
+def windows_path(path: Path | str) -> str:
     return "Z:" + str(path).replace("/", "\\")
 
 
@@ -71,7 +71,7 @@ def _wine() -> str:
     return system_program(("/usr/lib/wine/wine64", "wine64", "wine"), "wine", "wine64")
 
 
-def _launcher() -> list[str]:
+def launcher() -> list[str]:
     """Debian's Wine has no preloader, so a randomly placed heap now and then covers an address that it needs."""
     fixed_layout = ["setarch", "--addr-no-randomize"]
     allowed = shutil.which("setarch") and not subprocess.run([*fixed_layout, "true"], capture_output=True).returncode
@@ -90,6 +90,6 @@ def _install_wheels() -> None:
 
 
 def _create_prefix(prefix: Path, shim: Path) -> None:
-    run(*_launcher(), "winecfg", "-v", "win10", env=environment(prefix))
+    run(*launcher(), "winecfg", "-v", "win10", env=environment(prefix))
     library = prefix / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
     run(*programs.compiler("win32"), "-shared", shim, "-o", library, "-ladvapi32")

@@ -1,14 +1,19 @@
 """What every backend promises, shown on real child processes."""
 
 import os
-from contextlib import closing
+import secrets
+from contextlib import ExitStack, closing
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
+from memscope_mcp.backends import open_dump
+from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.pages import region_at
+from memscope_mcp.settings import Settings
 from memscope_mcp.target import MemoryType, Protection, Span, State, read_prefix
 from tests.support.child import C_LIBRARY, DATA_MARKER, LIBRARY, PAGE
 from tests.support.marks import needs_x64
@@ -18,6 +23,23 @@ from tests.support.marks import needs_x64
 def target(host, child):
     with closing(host.open(child.pid, writable=True)) as target:
         yield target
+
+
+@pytest.fixture(params=["live", pytest.param("dump", marks=needs_x64)])
+def view(request, target, tmp_path):
+    """Gives the child as it is now: the running process, or a dump of it."""
+    with ExitStack() as stack:
+
+        def view():
+            if request.param == "live":
+                return target
+            attachment = Attachment(target, "", Settings(), chosen_by_name=False)
+            with (path := tmp_path / secrets.token_hex(4)).open("wb") as file:
+                target.write_dump(file, attachment.libraries, Token())
+            target.control.close()
+            return stack.enter_context(closing(open_dump(path, ())))
+
+        yield view
 
 
 def test_lists_the_child_once_with_its_parent(host, child):
@@ -43,30 +65,34 @@ def test_a_missing_process_is_not_found(host, pid):
     assert caught.value.error is Code.PROCESS_NOT_FOUND
 
 
-def test_reads_across_a_change_of_protection(target, child):
+def test_reads_across_a_change_of_protection(view, child):
     data = os.urandom(2 * PAGE)
     block = child.place(data)
     child.protect(block + PAGE, "r")
+    target = view()
     assert read_prefix(target, block + 5, 2 * PAGE - 5) == data[5:]
 
 
 @pytest.mark.parametrize("barrier", ["none", "guard", "released"])
-def test_a_read_stops_exactly_at_an_unreadable_page(target, child, barrier):
+def test_a_read_stops_exactly_at_an_unreadable_page(view, child, barrier):
     block = child.place(b"\x5a" * 3 * PAGE)
     child.release(block + PAGE) if barrier == "released" else child.protect(block + PAGE, barrier)
+    target = view()
     assert read_prefix(target, block + PAGE - 3, 2 * PAGE) == b"\x5a" * 3
     assert read_prefix(target, block + PAGE, 1) == b""
 
 
 @pytest.mark.parametrize("address", [0, -8, 0x7FFF_FFFF_FFFC, 1 << 47, (1 << 64) - 4, 1 << 64])
-def test_reads_nothing_outside_user_space(target, address):
+def test_reads_nothing_outside_user_space(view, address):
+    target = view()
     assert read_prefix(target, address, 8) == b""
 
 
-def test_regions_rise_and_describe_the_pages(target, child):
+def test_regions_rise_and_describe_the_pages(view, child):
     block, reserved = child.map(3 * PAGE), child.do("reserve", b=1 << 30)
     child.protect(block + PAGE, "r")
     child.protect(block + 2 * PAGE, "rx")
+    target = view()
     assert all(a.start < a.end <= b.start for a, b in pairwise(target.regions()))
     assert [row[:4] for row in target.regions([Span(block + 8, block + 3 * PAGE - 8)])] == [
         (block + 8, block + PAGE, Protection.PAGE_READWRITE, MemoryType.PRIVATE),
@@ -77,8 +103,9 @@ def test_regions_rise_and_describe_the_pages(target, child):
     assert region_at(target, 0x10) is None
 
 
-def test_modules_cover_their_data(target, child):
+def test_modules_cover_their_data(view, child):
     marker, value = child.do("own_marker"), child.symbol(LIBRARY, "library_value")
+    target = view()
     modules = {module.name.lower(): module for module in target.modules()}
     assert C_LIBRARY in modules
     assert modules[child.name].base < marker < modules[child.name].end_exclusive
@@ -87,10 +114,10 @@ def test_modules_cover_their_data(target, child):
     assert region_at(target, modules[child.name].end_exclusive - 1).type is MemoryType.IMAGE
 
 
-def test_lists_new_threads(target, child):
-    before = {thread.tid for thread in target.threads()}
+def test_lists_new_threads(view, child):
+    before = {thread.tid for thread in view().threads()}
     child.do("thread")
-    assert len({thread.tid for thread in target.threads()} - before) == 1
+    assert len({thread.tid for thread in view().threads()} - before) == 1
 
 
 def test_writes(target, child):
@@ -144,8 +171,9 @@ def test_an_exit_is_reported_and_not_taken_for_emptiness(target, child, use):
     assert target.control.write(block, b"a") == 0
 
 
-def test_stacks(target, child):
+def test_stacks(view, child):
     on_stacks, elsewhere = [child.do("own_stack"), child.do("thread_stack")], [child.map(), child.do("world", b=1)]
+    target = view()
     stacks = target.stacks()
     assert [any(start <= at < end for start, end in stacks) for at in on_stacks + elsewhere] == [
         True,

@@ -216,8 +216,8 @@ class _Parser:
             name, self._position = self._text[self._position + 1 : end], end + 1
             return self._names.symbol_address(module, name)
         match = _SYMBOL.match(self._text, self._position)
-        if not match:
-            raise self._malformed("expected a symbol's name after '!'; one with brackets or spaces goes in {braces}")
+        if not match or self._text.startswith(("<", "("), match.end()):
+            raise self._malformed("expected a symbol's name after '!'; one with < >, ( ) or spaces goes in {braces}")
         self._position = match.end()
         return self._names.symbol_address(module, match[0])
 

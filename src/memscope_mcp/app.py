@@ -2,8 +2,9 @@
 
 import json
 import sys
+from pathlib import Path
 
-from memscope_mcp.backends import native_host
+from memscope_mcp.backends import native_host, open_dump
 from memscope_mcp.calls.caller import Caller
 from memscope_mcp.extensions.core import CORE_EXTENSIONS
 from memscope_mcp.extensions.core.parts import Server
@@ -13,12 +14,13 @@ from memscope_mcp.lua.engine import Engine
 from memscope_mcp.lua.saved import SavedScripts
 from memscope_mcp.lua.session_thread import SessionThread
 from memscope_mcp.memory.freezer import Freezing
-from memscope_mcp.paths import DataFolder
+from memscope_mcp.paths import DataFolder, user_path
 from memscope_mcp.plugins.diagnostics import diagnostic
 from memscope_mcp.plugins.loader import load_plugins
 from memscope_mcp.scanning.scanner import Scanner
 from memscope_mcp.scanning.sets import Sets
 from memscope_mcp.session.debug_session import DebugSession
+from memscope_mcp.session.lease import Lease
 from memscope_mcp.session_log import SessionLog
 from memscope_mcp.settings import Settings
 from memscope_mcp.x64.conventions import convention_of
@@ -55,11 +57,15 @@ class App:
             self.hooking,
             freezing,
             sets,
+            self.attach_dump,
         )
         for extension in CORE_EXTENSIONS:
             self.registry.register(extension(server), is_core=True)
         # On the thread that will call them, since a plugin may hold something that is bound to its thread.
         self.refused_plugins = self.thread.submit(lambda: load_plugins(folder.plugins, self.registry)).result()
+
+    def attach_dump(self, path: str | Path) -> Lease:
+        return self.session.attach_dump(open_dump(user_path(path), self.settings.symbol_path))
 
     def report_refused_plugins(self) -> None:
         for refusal in self.refused_plugins:

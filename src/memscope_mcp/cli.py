@@ -50,10 +50,11 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="check the set-up and the plugins, and print a client configuration")
     _add_server_flags(doctor, "command_")
     doctor.set_defaults(run=_doctor)
-    run = commands.add_parser("run", help="run a Lua file against a process and print the result as JSON")
+    run = commands.add_parser("run", help="run a Lua file against a process or a dump, and print the result as JSON")
     target = run.add_mutually_exclusive_group(required=True)
     target.add_argument("--pid", type=int, metavar="N", help="the process's id")
     target.add_argument("--name", help="its name, or part of it")
+    target.add_argument("--dump", metavar="FILE", help="a minidump or an ELF core instead")
     run.add_argument("script", type=Path, metavar="SCRIPT")
     run.add_argument("--args", type=_json_object, default={}, metavar="JSON", help="an object, for the global args")
     run.add_argument("--timeout", type=float, metavar="SECONDS", help="180 by default")
@@ -118,7 +119,9 @@ def _doctor(options: argparse.Namespace) -> int:
 def _run(options: argparse.Namespace) -> int:
     from memscope_mcp.commands.run import run_script
 
-    return run_script(_settings(options), options.script, options.name, options.pid, options.args, options.timeout)
+    return run_script(
+        _settings(options), options.script, options.name, options.pid, options.dump, options.args, options.timeout
+    )
 
 
 def _list_plugins(_: argparse.Namespace) -> None:

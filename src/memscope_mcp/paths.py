@@ -57,6 +57,15 @@ def __getattr__(name: str) -> Path:
         raise AttributeError(name) from None
 
 
+def user_path(text: str | Path) -> Path:
+    """As people paste one: perhaps in quotes, or from their home folder."""
+    plain = str(text).strip()
+    plain = plain[1:-1] if len(plain) > 2 and plain[0] == plain[-1] == '"' else plain
+    if not plain or "\0" in plain:
+        raise MemscopeError(Code.INVALID_ARGUMENT, f"{quoted(ascii(plain)[1:-1])} is no path.")
+    return Path(os.path.expanduser(plain)).absolute()  # noqa: PTH111 - which does not raise for an unknown user
+
+
 def make_private_folder(folder: Path) -> None:
     """Create `folder` and its missing parents so that only the user can enter them."""
     if not folder.is_dir():
@@ -84,7 +93,7 @@ def check_name(name: str) -> str:
 
 
 @contextmanager
-def written_atomically(path: Path) -> Iterator[BinaryIO]:
+def written_atomically(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
     """A private file that gets its name only once it is whole and on disk. Raises OSError."""
     make_private_folder(path.parent)
     stage = path.with_name(f".{secrets.token_hex(6)}.tmp")
@@ -93,6 +102,8 @@ def written_atomically(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if not replace:
+            path.touch(0o600, exist_ok=False)  # claims the name, also where there are no hard links
         stage.replace(path)
     finally:
         stage.unlink(missing_ok=True)

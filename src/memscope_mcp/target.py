@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
+from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
 
 PAGE_SIZE = 0x1000
@@ -61,7 +63,8 @@ class MemoryType(StrEnum):
 class State(StrEnum):
     COMMIT = "COMMIT"
     RESERVE = "RESERVE"
-    UNKNOWN = "UNKNOWN"  # the system would not describe it
+    UNKNOWN = "UNKNOWN"  # the system, or a dump, does not describe it
+    MISSING = "MISSING"  # committed, but a dump lacks its bytes
 
 
 class Region(NamedTuple):
@@ -146,6 +149,11 @@ class Identity(NamedTuple):
     process: Process
     path: str | None
     started: int  # in the system's own unit
+
+
+class Dump(NamedTuple):
+    path: Path
+    problems: list[str]
 
 
 class SocketEnd(NamedTuple):
@@ -251,8 +259,16 @@ class Target(Protocol):
     def identity(self) -> Identity: ...
 
     @property
+    def platform(self) -> str:
+        """That of the program, which under Wine or in a dump need not be the host's."""
+
+    @property
+    def dump(self) -> Dump | None:
+        """None for a running process."""
+
+    @property
     def control(self) -> Control | None:
-        """None if the target was opened for reading only."""
+        """None for a dump, and if the target was opened for reading only."""
 
     @property
     def process_handle(self) -> int | None:
@@ -290,6 +306,9 @@ class Target(Protocol):
 
     def api_set_host(self, api_set: str, importer: str) -> str | None:
         """The file name of the module that Windows' loader takes for an `api-ms-win-*` name."""
+
+    def write_dump(self, file: BinaryIO, libraries: Libraries, token: Token) -> int:
+        """With the threads stopped, and no `Control` needed. Gives the number of bytes that could not be read."""
 
     def close(self) -> None: ...
 

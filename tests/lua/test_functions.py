@@ -29,7 +29,7 @@ CONTRACT = {
     "hooking": """createRingBuffer hookFunction unhookFunction listHooks readRingBuffer ringBufferStats ringBufferMarker
         destroyRingBuffer traceFunction readEvents stopEvents patchBytes watchMemory""",
     "process": """attach openProcess detach isAttached getAttachedProcess getProcessList getProcessInfo isBeingDebugged
-        getEnvironment getModulesRemote getThreads getServices getMemoryRegions getRegionInfo""",
+        getEnvironment getModulesRemote getThreads getServices getMemoryRegions getRegionInfo openDump saveDump""",
     "network": "getSocketInfo",
 }
 

@@ -1,5 +1,6 @@
 """Every example and recipe of `help` runs against a real process, and the reference page shows them."""
 
+import secrets
 import struct
 
 import pytest
@@ -47,6 +48,7 @@ class Game:
         self.server.ok("attach", pid=self.child.pid)
         script = script.replace("1234)", f"{self.child.pid})").replace(" 1234", f" {self.child.pid}")
         script = script.replace("game.exe", self.child.name).replace("GAME.EXE", self.child.name.upper())
+        script = script.replace("game.dmp", (self.child.path.parent / f"{secrets.token_hex(4)}.dmp").as_posix())
         return self.server.lua(f"local player = {self.player}\n{script}")
 
 
@@ -90,6 +92,7 @@ RECIPE_RESULTS = {
         and result["signature"]
     ),
     "objects": lambda result, _: (result["class"], result["fields"][1]["value"]) == ("game::Enemy", 731),
+    "dumps": lambda result, name: result["path"].startswith(f"[{name}+"),
     "addresses": lambda result, _: (result["value"], result["name"]) == (731, "Alice"),
     "scripts": lambda result, _: result == 1000,
 }

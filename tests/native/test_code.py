@@ -79,6 +79,14 @@ def test_bytes_inside_another_instruction_are_no_reference(server, child):
     assert [(row["address"], row["kind"]) for row in server.lua(f"return findXrefs({goal})")] == [(start + 10, "call")]
 
 
+def test_adjacent_tail_calls_are_all_references(server, child):
+    start, goal = (child.own_symbol(name) for name in ("describe_player", "add_numbers"))
+    places = range(start, start + 20, 5)
+    code = b"".join(b"\xe9" + struct.pack("<i", goal - place - 5) for place in places)
+    server.lua(f"patchBytes({start}, '{code.hex()}')")
+    assert [row["address"] for row in server.lua(f"return findXrefs({goal})")] == list(places)
+
+
 def test_disassembly_shows_the_code_under_a_hook_and_says_where_it_is_unsure(server, child, engine):
     before = server.lua(f"return {{disassemble({engine['fight']}), makeSignature({engine['fight']})}}")
     server.lua(f"traceFunction({engine['fight']})")
@@ -119,6 +127,7 @@ def test_bad_input(server, child):
         (f"findXrefs({heap})", "INVALID_ADDRESS"),
         (f"makeSignature({data})", "INVALID_ADDRESS"),
         (f"getFunctionRange({data})", "NOT_FOUND"),
+        (f"symbolAt('{child.name}!Stat<int>::add')", "INVALID_ADDRESS"),
         ("disassemble(16)", "READ_ERROR"),
         (f"disassemble({heap}, -1)", "INVALID_ARGUMENT"),
         ("findSymbols('nowhere!x')", "MODULE_NOT_FOUND"),
@@ -154,6 +163,8 @@ def test_damaged_tables_give_fewer_names_or_a_clear_error(server, child, engine,
         )
         reply = server.ok("lua", script=f"{' '.join(calls)} return symbolAt({fight})", timeout=20)
         assert reply["results"]["return"] in (f"{NAME}!fight", f"{NAME}+0x{fight - base:X}", f"0x{fight:X}")
+        codes = {reason.split(": ")[1] for reason in reply.get("warnings", {}).get("reasons", ())}
+        assert codes <= {"INVALID_ADDRESS", "NOT_FOUND"}
         child.poke(base, whole)
 
 

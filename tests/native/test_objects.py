@@ -21,6 +21,16 @@ def test_classes_with_several_and_with_virtual_bases(server, engine):
     assert (found["class"], found["address"]) == ("game::Chest<game::Named*>", actor - 16)
 
 
+def test_an_object_inside_another(server, child, engine):
+    outer, inner = (child.peek(engine.held_by(name), 8) for name in ("boss", "first_enemy"))
+    block = child.place(outer + bytes(8) + inner)
+    found = server.lua(f"return getObjectAt({block + 0x20}, 0x20)")
+    assert (found["class"], found["others"]) == (
+        "game::Enemy",
+        [{"address": block, "offset": 0x20, "class": "game::Boss"}],
+    )
+
+
 def test_the_standard_librarys_streams(server, engine):
     stream = engine.held_by("stream")
     found = server.lua(f"return getObjectAt({stream + 16})")  # its ostream

@@ -1,6 +1,7 @@
 import ctypes
 import struct
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -65,6 +66,14 @@ def test_writers_in_quick_succession_keep_their_own_values(server, child, work):
     assert {row["address"]: row["value"] for row in events(server, watch)} == {labels["first"]: 7, labels["second"]: 9}
 
 
+def test_a_write_just_before_a_repeated_one(server, child, work):
+    source = "push rdi\npush rsi\nlea rdi, [data]\nlea rsi, [rdi+2000]\nmov ecx, 999\nfirst:\nmov byte [rdi], 2"
+    labels = work.code(f"entry:\n{source}\nsecond:\nrep movsb\npop rsi\npop rdi\nret")
+    watch = server.lua(f"return watchMemory({labels['data']}, 1)")
+    work.run(labels["entry"])
+    assert {row["address"] for row in events(server, watch)} == {labels["first"], labels["second"]}
+
+
 def test_calls_and_jumps_through_the_watched_pointer(server, child, work):
     labels = work.code("entry:\ncall [data]\nagain:\ncall [data]\njmp [data]\nalign 16\ncallee:\nret")
     child.poke(labels["data"], struct.pack("<Q", labels["callee"]))
@@ -113,7 +122,10 @@ def test_arming_and_disarming_under_running_threads(server, child, engine):
     server.lua("sleep(50) detach()")
     last = server.lua(f"return readEvents({watch})")
     assert (last["active"], last["rows"][0]["address"]) == (False, engine["add_at"])
-    assert not WINDOWS or engine.run("armed_registers") == 0
+    if WINDOWS:
+        assert engine.run("armed_registers") == 0
+    else:
+        assert not any("perf" in str(link.readlink()) for link in Path(f"/proc/{server.pid()}/fd").iterdir())
     assert engine.run("join_adders", 1)
 
 

@@ -25,10 +25,12 @@ def copy_as(source, destination):
 
 
 class Child:
-    def __init__(self, program=TARGET):
+    def __init__(self, program=TARGET, launcher=(), environment=None):
         self.path = program
         self.name = program.name
-        self.process = subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.is_under_wine = bool(launcher)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen([*launcher, program], env=environment, **pipes)
         self.pid = int(self.answer(), 16)
 
     def __enter__(self):
@@ -102,7 +104,7 @@ class Child:
             self.do("load", text=str(path))
 
     def own_symbol(self, name):
-        return self.symbol(self.path if WINDOWS else "", name)
+        return self.symbol(self.path if WINDOWS else self.name * self.is_under_wine, name)
 
     def symbol(self, library, name):
         """Loads the library, and asks the system's own loader for the address."""

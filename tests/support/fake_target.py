@@ -23,6 +23,7 @@ class FakeTarget:
     def __init__(self, base, memory, regions=None, bad_pages=(), zeros=(), modules=()):
         self.identity = Identity(Process(4321, "fake", 1, 1), "/fake", 0)
         self.control = self
+        self.dump = None
         self.base = base
         self.memory = bytearray(memory)
         self._regions = [region(base, base + len(memory))] if regions is None else regions

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.child import MIB, PAGE
+from tests.support.child import MIB, PAGE, WINDOWS
 from tests.support.client import span
 
-SIZE = 32 * MIB
+SIZE = (16 if WINDOWS else 32) * MIB  # many chunks, and yet well within a scan's time limit
 # In memory full of AB CD this matches everywhere but for its last byte, which is the slowest case there is.
 SLOW_PATTERN = "ABCD" * 500 + "CD"
 

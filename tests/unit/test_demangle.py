@@ -1,3 +1,4 @@
+import numpy
 import pytest
 
 from memscope_mcp.formats.demangle import demangle, itanium_class, msvc_class
@@ -29,6 +30,17 @@ def test_names(symbol, name, with_parameters):
 @pytest.mark.parametrize("symbol", ["main", "i", "_Z", "?", "_Zx\0", "_Z1f" + "P" * 100_000 + "i"], ids=range(6))
 def test_what_is_not_mangled_stays_as_it_is(symbol):
     assert demangle(symbol) is None
+
+
+def test_a_name_that_doubles_with_each_few_letters_stays_mangled():
+    def doubling(depth):
+        numbers = ["", *(numpy.base_repr(index, 36) for index in range(2 * depth))]
+        return (
+            "_Z1f" + "PFv" * depth + "ii" + "".join(f"ES{numbers[2 * level + 1]}_" for level in range(depth - 1)) + "E"
+        )
+
+    assert demangle(doubling(3)).with_parameters.count("int") == 8
+    assert [demangle(doubling(depth)) for depth in (14, 60)] == [None, None]
 
 
 def test_classes():

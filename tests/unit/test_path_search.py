@@ -9,12 +9,12 @@ import pytest
 
 from memscope_mcp.cancel import Token
 from memscope_mcp.scanning.engine import Workers
-from memscope_mcp.scanning.plan import Plan
 from memscope_mcp.scanning.pointers import pointer_map, search
 from memscope_mcp.scanning.pointers.pointer_map import PointerMap, Space
 from memscope_mcp.scanning.pointers.search import OBJECT_COST, STACK_COST, STEP_COST, Search
 from memscope_mcp.scanning.reader import BufferPool
-from memscope_mcp.target import ALL_MEMORY, Span
+from memscope_mcp.scanning.words import WritableWords
+from memscope_mcp.target import Span
 from tests.support.child import PAGE
 from tests.support.fake_target import FakeTarget, region
 
@@ -27,10 +27,9 @@ def searched(words, goal, max_depth, max_offset, max_results, more_space=(), wid
     for slot, value in words.items():
         struct.pack_into("<Q", memory, slot - BASE, value)
     target = FakeTarget(BASE, memory, [region(*span) for span in (MODULE, HEAP, STACK)])
-    chunks = list(Plan(target, ALL_MEMORY, lambda row: True).chunks(PAGE, 0))
-    pointers = PointerMap(target, Space([MODULE, HEAP, STACK, *more_space], max_offset), [MODULE], [STACK])
+    pointers = PointerMap(Space([MODULE, HEAP, STACK, *more_space], max_offset), [MODULE], [STACK])
     with ThreadPoolExecutor(1) as pool:
-        assert pointers.fill(chunks, Workers(pool, 1, BufferPool(PAGE)), Token()).complete
+        pointers.fill(WritableWords(target, Workers(pool, 1, BufferPool(1004)), Token()))
     run = Search(pointers, goal, max_offset, Token(), width)
     return run.run(np.zeros(len(pointers.roots.slots), np.int64), max_depth, max_results), run.termination
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,11 @@ import numpy as np
 from memscope_mcp.analysis.rtti import Rtti, Vtable
 from memscope_mcp.cancel import Token
 from memscope_mcp.scanning.engine import Workers
-from memscope_mcp.scanning.plan import Chunk, Plan
-from memscope_mcp.scanning.reader import read_around_gaps
-from memscope_mcp.scanning.scope import WRITABLE_MEMORY
 from memscope_mcp.scanning.sets import ResultSet, Status
 from memscope_mcp.scanning.storage import Array, Storage, Stored
-from memscope_mcp.scanning.sweep import Sweep
+from memscope_mcp.scanning.words import WritableWords
 from memscope_mcp.session.lease import Lease
-from memscope_mcp.target import ALL_MEMORY, read_prefix
+from memscope_mcp.target import read_prefix
 
 
 class ObjectSet(ResultSet):
@@ -54,20 +52,16 @@ class InstanceSearch:
     def __init__(self, lease: Lease, workers: Workers, token: Token) -> None:
         self.live_classes: set[str] = set()
         self._lease = lease
-        self._workers = workers
         self._token = token
-        self._chunks = list(
-            Plan(lease.target, ALL_MEMORY, WRITABLE_MEMORY.selects).chunks(workers.buffers.chunk_size, 0)
-        )
-        self._status = Status(read_gaps_detected=any(chunk.start == chunk.end for chunk in self._chunks))
+        self._words = WritableWords(lease.target, workers, token)
         modules = lease.modules.ordered_by_base
         self._edges = np.array([edge for row in modules for edge in (row.base, row.end_exclusive)] or [0, 0], np.int64)
 
     def run(self, name: str, storage: Storage, *, derived: bool) -> ObjectSet:
         rtti, wanted = Rtti(self._lease.target, self._lease.modules), {}
-        for table in sorted({value for values in self._sweep(self._module_pointers) for value in values.tolist()}):
+        for table in sorted({value for values in self._words.map(self._module_pointers) for value in values.tolist()}):
             if reason := self._token.stop_reason():
-                self._status = Status(str(reason)).after(self._status)
+                self._words.status = Status(str(reason)).after(self._words.status)
                 break
             if vtable := rtti.vtable(table):
                 self.live_classes.add(vtable.name)
@@ -75,34 +69,20 @@ class InstanceSearch:
                     wanted[table] = vtable
         wanted = _one_for_each_object(wanted)
         tables = np.array(sorted(wanted), np.int64)
-        parts = self._sweep(lambda chunk, buffer: self._holders(chunk, buffer, tables)) if wanted else []
+        parts = self._words.map(partial(_holders, tables)) if wanted else []
         self._lease.check_alive()
         found = np.concatenate([np.empty(0, np.int64), *parts])
-        return ObjectSet(f"objects of {name}", storage.keep(found), wanted, self._status)
+        return ObjectSet(f"objects of {name}", storage.keep(found), wanted, self._words.status)
 
-    def _sweep(self, work: Any) -> list[Array]:
-        sweep: Sweep[Chunk, Array] = Sweep(((chunk, chunk.stop - chunk.start) for chunk in self._chunks), work)
-        results = sweep.run(self._workers, self._token)
-        self._status = Status(sweep.termination).after(self._status)
-        return results
-
-    def _words(self, chunk: Chunk, buffer: Array) -> Array:
-        data = buffer[: chunk.stop - chunk.start]
-        for start, end in read_around_gaps(self._lease.target, chunk.start, data.data):
-            data[start - chunk.start : end - chunk.start] = 0
-            self._status = self._status._replace(read_gaps_detected=True)
-        return data.view(np.int64)
-
-    def _module_pointers(self, chunk: Chunk, buffer: Array) -> Array:
-        words = self._words(chunk, buffer)
+    def _module_pointers(self, _address: int, words: Array) -> Array:
         words = words[np.flatnonzero((words >= self._edges[0]) & (words < self._edges[-1]))]
         return np.unique(words[(np.searchsorted(self._edges, words, "right") & 1 == 1) & (words & 7 == 0)])
 
-    def _holders(self, chunk: Chunk, buffer: Array, tables: Array) -> Array:
-        words = self._words(chunk, buffer)
-        indices = np.flatnonzero((words >= tables[0]) & (words <= tables[-1]))
-        indices = indices[np.isin(words[indices], tables)]
-        return np.column_stack([chunk.start + 8 * indices, words[indices]]).reshape(-1)
+
+def _holders(tables: Array, address: int, words: Array) -> Array:
+    indices = np.flatnonzero((words >= tables[0]) & (words <= tables[-1]))
+    indices = indices[np.isin(words[indices], tables)]
+    return np.column_stack([address + 8 * indices, words[indices]]).reshape(-1)
 
 
 def fits(class_name: str, wanted: str) -> bool:

@@ -37,9 +37,9 @@ class Xrefs:
             wanted = [range(place, place + 1) for place in (*slots, *(stub.start for stub in stubs))]
             wanted += [goal] if module.base <= goal.start < module.end_exclusive else []
             xrefs = list(self._in_module(module, wanted, goal))
-            thunks = [row.instruction.ip for row in xrefs if self._is_thunk(row.instruction)]
+            thunks = [row.instruction.ip for row in xrefs if self._is_thunk(module, row.instruction)]
             xrefs += self._in_module(module, [range(thunk, thunk + 1) for thunk in thunks], goal)
-            skipped = {*thunks, *(place for stub in stubs for place in stub)}
+            skipped = {place for stub in stubs for place in stub}
             found += (row for row in xrefs if row.instruction.ip not in skipped)
         return sorted(found, key=lambda row: row.instruction.ip)
 
@@ -95,9 +95,9 @@ class Xrefs:
         entry = int.from_bytes(self._code.read(instruction.ip - instruction.ip % 4, 4), "little")
         return (self._symbols.boundary_before(instruction.ip) or instruction.ip) <= module.base + entry < instruction.ip
 
-    def _is_thunk(self, instruction: iced.Instruction) -> bool:
-        """An incremental linker has every call go through a table of jumps."""
-        if not instruction.is_jmp_near:
+    def _is_thunk(self, module: Module, instruction: iced.Instruction) -> bool:
+        """MSVC's incremental linker has every call go through a table of jumps."""
+        if not instruction.is_jmp_near or self._symbols.images.is_elf(module):
             return False
         opcodes = self._code.read(instruction.ip - 15, 31)[::5]
         return b"\xe9" * 4 in opcodes

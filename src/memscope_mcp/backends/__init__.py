@@ -1,9 +1,10 @@
 """Every call into the operating system."""
 
 import sys
+from pathlib import Path
 
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import Host
+from memscope_mcp.target import Host, Target
 
 
 def native_host() -> Host:
@@ -19,3 +20,9 @@ def native_host() -> Host:
         return LinuxHost()
     else:
         raise MemscopeError(Code.UNSUPPORTED_TARGET, f"memscope-mcp runs on Windows and Linux, not {sys.platform}.")
+
+
+def open_dump(path: Path, search_path: tuple[Path, ...]) -> Target:
+    from memscope_mcp.backends import dump
+
+    return dump.open_dump(path, search_path)

@@ -9,13 +9,16 @@ class AccessTally:
     """Any thread may use it."""
 
     def __init__(self) -> None:
-        self._by_place: dict[tuple[int, int], Access] = {}
+        self._by_place: dict[int, Access] = {}
         self._dropped = 0
         self._lock = threading.Lock()
 
-    def add(self, access: Access, *, is_call: bool = False) -> None:
-        """Calls through the watched bytes all go on at one place, so their return addresses tell them apart."""
-        place = (access.registers["rip"], access.stack_top if is_call else 0)
+    def add(self, place: int, access: Access) -> None:
+        """`place` is more than the instruction pointer, since two instructions can have the same one.
+
+        Calls through the watched bytes differ in their return addresses. A repeated string instruction differs from the
+        one before it in that rsi or rdi has passed the watched bytes.
+        """
         with self._lock:
             if before := self._by_place.get(place):
                 newest = access if access.moment >= before.moment else before

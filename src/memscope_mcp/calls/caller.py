@@ -13,7 +13,7 @@ from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.session.pages import describe_page, region_at
 from memscope_mcp.target import RemoteThread
-from memscope_mcp.x64.conventions import Convention
+from memscope_mcp.x64.conventions import Convention, convention_of
 
 DEFAULT_TIMEOUT_MS = 5000
 _BLOCK_SIZE = 0x10000
@@ -40,6 +40,7 @@ class Caller:
     ) -> list[Result]:
         """In order, on one new thread. Arguments that went by pointer stay readable until the next run."""
         attachment, control = lease.attachment, lease.attachment.control
+        self.check_suits(attachment)
         _check(lease, calls)
         image, entry = build(calls, self.convention)
         lease.max_read.check(len(image), "A call's text")
@@ -64,6 +65,15 @@ class Caller:
         if outcome[0] < len(calls):
             raise MemscopeError(Code.EXECUTION_FAILED, f"The thread ended inside call {outcome[0] + 1}.")
         return [Result(*fields) for fields in RESULT.iter_unpack(outcome[RESULTS_OFFSET:])]
+
+    def check_suits(self, attachment: Attachment) -> None:
+        attachment.check_changeable()
+        if convention_of(attachment.target.platform) is not self.convention:
+            raise MemscopeError(
+                Code.UNSUPPORTED_TARGET,
+                "Calls and hooks do not work from Linux on a program under Wine: its code needs Wine's own threads "
+                "and unwinder. For those, run the server with a Windows Python in the same prefix.",
+            )
 
     def _block(self, attachment: Attachment, size: int) -> _Block:
         if block := self._idle.pop(attachment, None):

@@ -19,7 +19,13 @@ from memscope_mcp.settings import Settings
 
 
 def run_script(
-    settings: Settings, script: Path, name: str | None, pid: int | None, args: dict[str, Any], timeout: float | None
+    settings: Settings,
+    script: Path,
+    name: str | None,
+    pid: int | None,
+    dump: str | None,
+    args: dict[str, Any],
+    timeout: float | None,
 ) -> int:
     output = claim_stdout()
     token = Token(wants_progress=sys.stderr.isatty())
@@ -31,7 +37,9 @@ def run_script(
 
         def attach_and_run() -> dict[str, Any]:
             source = read_script(script)
-            app.session.attach(name, pid)
+            lease = app.session.attach(name, pid) if dump is None else app.attach_dump(dump)
+            for problem in lease.target.dump.problems if lease.target.dump else ():
+                print(problem, file=sys.stderr)
             return app.engine.execute(source, token, name=script.name, args=args, timeout=timeout)
 
         future = app.thread.submit(attach_and_run)

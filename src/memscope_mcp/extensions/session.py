@@ -56,7 +56,11 @@ class Session(_PlatformMembers):
     @property
     def pm(self) -> ProcessAccess | None:
         lease = self._session.current
-        return ProcessAccess(lease.attachment.pid, lease.target.process_handle) if lease else None
+        return (
+            ProcessAccess(lease.attachment.pid, lease.target.process_handle)
+            if lease and not lease.target.dump
+            else None
+        )
 
     @property
     def attachment_state(self) -> AttachmentState:

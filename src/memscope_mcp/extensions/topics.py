@@ -160,6 +160,18 @@ local object = assert(getObjectAt(health))
 return {class = object.class, bases = object.bases, fields = dissect(object.address, 0x40),
   others = findInstances(object.class).count}""",
     ),
+    "dumps": Topic(
+        "Crash dumps and saved runs; Windows programs under Wine or Proton",
+        "A minidump or an ELF core is a target like any other, but only for reading; the attach tool opens one too. "
+        "Memory that it lacks is a gap, never zeros. Saved pointer paths can be narrowed on dumps. On "
+        "Linux, attach to a program under Wine by its Windows name; everything but calls and hooks works on it.",
+        """\
+-- Keep this run, and look at it later without the program
+local saved = assert(saveDump("game.dmp"))
+scanPointerPaths(player, {max_depth = 2, save = "health"})
+assert(openDump(saved.path))
+return filterPointerPaths("health", {value = 731, type = "int32"}).sample[1]""",
+    ),
     "addresses": Topic(
         "The expressions that every tool and function takes for an address",
         "0x1F00 is hex and 4096 decimal; 7FF71C2D3E40, 1A2Bh and 00401000 are hex too. game.exe or game is a module's "

@@ -1,9 +1,13 @@
 """C++ and Rust names as people write them."""
 
+import math
 import re
+from collections import Counter
 from typing import NamedTuple
 
-_LONGEST = 2048  # the demangler recurses
+_LONGEST, _LONGEST_RESULT = 2048, 4096  # the demangler recurses
+_MOST_GROWTH, _MOST_MSVC_TEMPLATES = 1 << 20, 20
+_BACK_REFERENCE = re.compile(r"[ST][0-9A-Z]{0,2}_")
 _QUALIFIERS = re.compile(r"(?: ?(?:const|volatile|noexcept|__ptr64|__restrict|__unaligned|&))*\Z")
 _CLONE = re.compile(r" \((\.[\w.]+)\)\Z")
 _OPERATOR = re.compile(r"\boperator\b")
@@ -46,10 +50,21 @@ def msvc_class(name: str) -> str | None:
 def _demangled(symbol: str) -> str | None:
     import pycxxfilt
 
+    if len(symbol) > _LONGEST or not symbol.isprintable() or _may_explode(symbol):
+        return None
     try:
-        return pycxxfilt.demangle(symbol) if len(symbol) <= _LONGEST and symbol.isprintable() else None
+        whole = pycxxfilt.demangle(symbol)
     except ValueError:
         return None
+    return whole if whole and len(whole) <= _LONGEST_RESULT else None
+
+
+def _may_explode(symbol: str) -> bool:
+    """Each reference to an earlier part can double the result."""
+    if symbol.startswith("?"):
+        return symbol.count("?$") > _MOST_MSVC_TEMPLATES
+    references = _BACK_REFERENCE.findall(symbol)
+    return len(references) > 20 and math.prod(1 + count for count in Counter(references).values()) > _MOST_GROWTH
 
 
 def _parameters_start(text: str) -> int:

@@ -130,9 +130,10 @@ class ElfImage:
                     symbols.append(Export(text_in(names, name).partition("@")[0], address - self.link_base, size))
         return symbols
 
-    def build_id(self) -> bytes:
+    def build_id(self, *, in_file: bool = False) -> bytes:
         notes = (segment for segment in self._segments if segment.type == _PT_NOTE and segment.address)
-        return _build_id(self._image.bytes_at(note.address - self.link_base, note.file_size) for note in notes)
+        places = ((row.file_offset if in_file else row.address - self.link_base, row.file_size) for row in notes)
+        return _build_id(self._image.bytes_at(*place) for place in places)
 
     def exports(self) -> list[Export]:
         """Defined dynamic symbols. Of a name's versions, the default one comes first."""

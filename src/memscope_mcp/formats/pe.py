@@ -12,6 +12,7 @@ MAGIC = b"MZ"
 MACHINE_ARM64 = 0xAA64
 _PE32_PLUS = 0x20B
 _EXPORTS, _IMPORTS, _EXCEPTIONS, _DEBUG, _DELAYED_IMPORTS = 0, 1, 3, 6, 13
+_EXECUTE, _WRITE = 0x20000000, 0x80000000
 _CODE_VIEW = 2
 _MOST_LIBRARIES, _MOST_IMPORTS, _MOST_DEBUG_ENTRIES = 4096, 1 << 17, 64
 
@@ -40,6 +41,19 @@ class PeImage:
             Section(name.split(b"\0")[0].decode(errors="replace"), offset, max(virtual_size, file_size))
             for name, virtual_size, offset, file_size in rows
         ]
+
+    @property
+    def is_64_bit(self) -> bool:
+        return self._image.record("<H", self._optional_header) == (_PE32_PLUS,)
+
+    def checksum_and_time(self) -> tuple[int, int]:
+        linked, checksum = self._image.record("<I76xI", self._optional_header - 16)
+        return checksum, linked
+
+    def section_access(self) -> dict[int, tuple[bool, bool]]:
+        """By each section's offset: whether it is executable, and writable."""
+        rows = self._image.table("<12xI20xI", self._section_table, self._section_count)
+        return {offset: (bool(flags & _EXECUTE), bool(flags & _WRITE)) for offset, flags in rows}
 
     def functions(self) -> Pdata:
         return Pdata(self._image, *self._directory(_EXCEPTIONS))

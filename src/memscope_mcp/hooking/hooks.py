@@ -137,6 +137,7 @@ class Hooks:
                 )
 
     def new_ring(self, lease: Lease, room: int, largest_record: int) -> Ring:
+        self._caller.check_suits(self.attachment)
         if not self._ring_controls:
             page = self.attachment.allocate(PAGE_SIZE)
             self.attachment.keep_for_ever(page)
@@ -152,7 +153,7 @@ class Hooks:
 
     def examine(self, lease: Lease, request: Request) -> Site:
         """Raises whatever speaks against the hook. Nothing in the target changes."""
-        self.attachment.check_changeable()
+        self._caller.check_suits(self.attachment)
         check_executable(lease, request.address)
         self.attachment.libraries.refresh()
         self.refuse_overlap(request.address, JUMP_SIZE)

@@ -28,6 +28,7 @@ class Plan:
         self.region_count = 0
         self.span_count = 0
         self.bytes_planned = 0
+        self.has_gaps = False
 
     def total_bytes(self) -> int:
         return sum(region.end - region.start for region in self._target.regions(self._within) if self._selects(region))
@@ -49,6 +50,7 @@ class Plan:
                     else:
                         stop = resume
                         if not zeros.known_zero:
+                            self.has_gaps = True
                             yield Chunk(position, position, position)
                         elif mark_untouched:
                             yield Chunk(position, stop, zeros.end, untouched=True)
@@ -56,11 +58,14 @@ class Plan:
                     position = stop
 
     def _spans(self, regions: Iterable[Region]) -> Iterator[Span]:
-        """Selected regions, joined where they touch. Memory that the system would not describe is tried too."""
+        """Selected regions, joined where they touch. Memory that the system would not describe, or that a dump
+        lacks, is tried too."""
         start = end = 0
         for region in regions:
             self.region_count += 1
-            if region.state is State.UNKNOWN:
+            is_lacking = region.state is State.MISSING and self._selects(region._replace(state=State.COMMIT))
+            if region.state is State.UNKNOWN or is_lacking:
+                self.has_gaps = True
                 region = region._replace(end=region.start + 1)  # enough for the reader to report the gap
             elif not self._selects(region):
                 continue

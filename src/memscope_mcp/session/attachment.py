@@ -49,6 +49,8 @@ class Attachment:
     def control(self) -> Control:
         if control := self.target.control:
             return control
+        if self.target.dump:
+            raise MemscopeError(Code.READ_ONLY, "The target is a dump, which can only be read.")
         raise MemscopeError(Code.READ_ONLY, "The server runs with --read-only, so it cannot change the target.")
 
     def check_changeable(self) -> None:

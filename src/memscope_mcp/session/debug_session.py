@@ -4,6 +4,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from enum import StrEnum
 from typing import Any
 
@@ -15,7 +16,7 @@ from memscope_mcp.session.lease import Lease
 from memscope_mcp.session.modules import ModuleSnapshot
 from memscope_mcp.session.processes import ProcessDirectory
 from memscope_mcp.settings import Settings
-from memscope_mcp.target import Host, Module, Process, target_exited
+from memscope_mcp.target import Host, Module, Process, Target, target_exited
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +79,18 @@ class DebugSession:
         process = self.processes.by_pid(pid) if pid else self.processes.by_name(name or "")
         return self._attach(process, name if name and name.strip() else process.name, chosen_by_name=not pid)
 
+    def attach_dump(self, target: Target) -> Lease:
+        """It takes over `target`. The guard goes by its name, since the pid may be anyone's by now."""
+        process = target.identity.process
+        with self._transition, ExitStack() as on_failure:
+            on_failure.callback(target.close)
+            self._refuse_while_detaching()
+            self.guard.check_name(process)
+            attachment = Attachment(target, process.name, self.settings, chosen_by_name=False)
+            modules = target.modules()
+            on_failure.pop_all()
+            return self._switch_to(attachment, modules)
+
     def detach(self) -> bool:
         """False if nothing was attached."""
         with self._transition:
@@ -131,14 +144,21 @@ class DebugSession:
                 if opened.process.names != process.names or required_path not in (None, opened.path):
                     raise MemscopeError(Code.PROCESS_NOT_FOUND, f"{process.name} ended while it was being opened.")
                 modules = _modules_of(attachment, Code.PROCESS_NOT_FOUND)
-                self.detach()
             except BaseException:
                 attachment.close()
                 raise
-            self.label = label
-            lease = self._begin_generation(attachment, modules)
-            _notify(self.on_attach, "attach")
-            return lease
+            return self._switch_to(attachment, modules)
+
+    def _switch_to(self, attachment: Attachment, modules: list[Module]) -> Lease:
+        try:
+            self.detach()
+        except BaseException:
+            attachment.close()
+            raise
+        self.label = attachment.label
+        lease = self._begin_generation(attachment, modules)
+        _notify(self.on_attach, "attach")
+        return lease
 
     def _begin_generation(self, attachment: Attachment, modules: list[Module]) -> Lease:
         self.current = Lease(attachment, ModuleSnapshot.of(next(self._generations), modules))

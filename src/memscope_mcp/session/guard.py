@@ -21,6 +21,11 @@ class Guard:
         if objection := self._objection(process):
             raise MemscopeError(Code.NOT_ALLOWED, f"{process.name} (pid {process.pid}) {objection}.")
 
+    def check_name(self, process: Process) -> None:
+        """For a process that no longer runs."""
+        if objection := self._objection(process._replace(pid=0)):
+            raise MemscopeError(Code.NOT_ALLOWED, f"The dump is of {process.name}, which {objection}.")
+
     def _objection(self, process: Process) -> str | None:
         if process.pid == os.getpid():
             return "is this server itself"

@@ -48,6 +48,9 @@ class ModuleSnapshot:
     def find(self, name: str) -> Module | None:
         """The one module meant by a file name, a path, or a name without its extension or version."""
         found = self.find_all(name) or self._by_short_name.get(_file_name(name), ())
+        # Under Wine, `ntdll` is ntdll.dll as on Windows, and not its other half ntdll.so.
+        if any(module.normalized_name.endswith(".dll") for module in found):
+            found = tuple(module for module in found if not module.name.endswith(".so"))
         if len(found) > 1:
             at_path = [module for module in found if _normal_path(module.path) == _normal_path(name)]
             if len(at_path) == 1:

@@ -24,7 +24,7 @@ def covering(target: Target, span: Span, accepts: Callable[[Region], bool]) -> t
 def committed(target: Target, addresses: Iterable[int]) -> set[int]:
     """Those of `addresses` that lead to committed memory."""
     spans = [Span(address, address + 1) for address in sorted(set(addresses)) if 0 <= address < USER_SPACE_END]
-    return {region.start for region in target.regions(spans) if region.state is State.COMMIT}
+    return {region.start for region in target.regions(spans) if region.state in (State.COMMIT, State.MISSING)}
 
 
 def protection_name(protection: int) -> str:
@@ -37,6 +37,8 @@ def describe_page(target: Target, address: int) -> str:
     region = region_at(target, address)
     if region is None:
         return "nothing is mapped there"
+    if region.state is State.MISSING or (region.state is State.UNKNOWN and target.dump):
+        return "the dump does not have that memory"
     if region.state is State.UNKNOWN:
         return "the system will not describe that page"
     if region.state is State.RESERVE:

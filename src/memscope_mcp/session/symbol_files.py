@@ -20,7 +20,11 @@ _DEBUG_FOLDER = Path("/usr/lib/debug")
 def stored_symbols(target: Target, module: Module, image: PeImage | ElfImage, settings: Settings) -> list[Export]:
     """Raises `INVALID_IMAGE` if a file was found, but none could be used."""
     if isinstance(image, PeImage):
-        return _from_pdb(module, record, settings) if (record := image.code_view()) else []
+        return (
+            _from_pdb(_pdb_places(target, module, record, settings), record, settings)
+            if (record := image.code_view())
+            else []
+        )
     build_id = image.build_id().hex()
     for folder in (*settings.symbol_path, _DEBUG_FOLDER) if build_id else ():
         path = folder / ".build-id" / build_id[:2] / f"{build_id[2:]}.debug"
@@ -33,25 +37,28 @@ def stored_symbols(target: Target, module: Module, image: PeImage | ElfImage, se
     raise malformed("its file is gone or has changed")
 
 
-def _from_pdb(module: Module, record: CodeView, settings: Settings) -> list[Export]:
+def _from_pdb(places: Iterator[Path], record: CodeView, settings: Settings) -> list[Export]:
     causes = []
-    for path in dict.fromkeys(_pdb_places(module, record, settings)):
+    for path in dict.fromkeys(places):
         try:
             if path.is_file():
                 settings.max_symbol_file.check(path.stat().st_size, "a file")
                 return pdb.symbols_in(path, record)
-        except (MemscopeError, OSError) as error:
+        except (MemscopeError, OSError, ValueError) as error:
             causes.append(f"{path} was not used: {str(error).rstrip('.')}")
     if causes:
         raise malformed("; ".join(causes))
     return []
 
 
-def _pdb_places(module: Module, record: CodeView, settings: Settings) -> Iterator[Path]:
-    name = PureWindowsPath(record.path).name
-    for folder in (Path(module.path).parent, *settings.symbol_path):
+def _pdb_places(target: Target, module: Module, record: CodeView, settings: Settings) -> Iterator[Path]:
+    """Never on a network share that only a module or a dump names."""
+    name, own = PureWindowsPath(record.path).name, Path(module.path)
+    is_here = own.is_absolute() and own.name != "" and not (target.dump and re.match(r"[\\/]{2}", module.path))
+    for folder in (*[own.parent] * is_here, *([target.dump.path.parent] if target.dump else ()), *settings.symbol_path):
         yield folder / name
         yield folder / name / f"{uuid.UUID(bytes_le=record.guid).hex.upper()}{record.age:X}" / name  # a symbol store
-    yield Path(module.path).with_suffix(".pdb")
-    if re.match(r"[A-Za-z]:[\\/]", record.path):  # never a network share of the module's choosing
+    if is_here:
+        yield own.with_suffix(".pdb")
+    if re.match(r"[A-Za-z]:[\\/]", record.path):
         yield Path(record.path)

@@ -4,8 +4,8 @@ import errno
 import mmap
 import os
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.backends.linux import procfs
@@ -77,14 +77,8 @@ class LinuxControl:
 
     overwrite = write  # /proc/PID/mem gives the target its own copy of a read-only page
 
-    @contextmanager
-    def stop_threads(self, libraries: Libraries | None = None) -> Iterator[Sequence[FrozenThread]]:
-        with ExitStack() as stack:
-            try:
-                threads = stack.enter_context(frozen(self._libc, self._target))
-            except OSError as error:
-                raise MemscopeError(Code.THREAD_FAILED, f"Cannot stop the threads: {error.strerror}.") from None
-            yield threads
+    def stop_threads(self, libraries: Libraries | None = None) -> AbstractContextManager[Sequence[FrozenThread]]:
+        return frozen(self._libc, self._target)
 
     def start_thread(self, entry: int, libraries: Libraries) -> LaunchedThread:
         try:

@@ -5,11 +5,12 @@ import struct
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from memscope_mcp.backends.linux import procfs
 from memscope_mcp.backends.linux.libc import Libc
 from memscope_mcp.backends.linux.tracee import PATIENCE_SECONDS, Registers, Tracee, as_resumed, tracer_thread
+from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.target import Target, read_prefix, target_exited
 
 _HANDLER_STACK = 32 << 10
@@ -25,16 +26,19 @@ class FrozenThread:
         self._target = target
         self._tracer = tracer
         self._tracee = tracee
-        self._registers = registers
+        self.registers = registers
 
     def move(self, new_addresses: dict[int, int]) -> None:
         if new := new_addresses.get(self.next_instruction):
-            self._registers["rip"] += new - self.next_instruction
-            self._tracer.submit(self._tracee.set_registers, self._registers).result()
+            self.registers["rip"] += new - self.next_instruction
+            self._tracer.submit(self._tracee.set_registers, self.registers).result()
             self.next_instruction = new
         for place, address in self._saved_contexts().items() if new_addresses else ():
             if (new := new_addresses.get(address)) and self._target.control:
                 self._target.control.write(place, struct.pack("<Q", new))
+
+    def floating_registers(self) -> bytes:
+        return self._tracer.submit(self._tracee.floating_registers).result()
 
     def goes_on_within(self, addresses: range) -> bool:
         return any(address in addresses for address in (self.next_instruction, *self._saved_contexts().values()))
@@ -48,14 +52,15 @@ class FrozenThread:
 
 @contextmanager
 def frozen(libc: Libc, target: Target) -> Iterator[list[FrozenThread]]:
-    """Raises OSError if a thread cannot be stopped."""
     held: dict[int, Tracee] = {}
-    with tracer_thread() as tracer:
+    with ExitStack() as stack:
         try:
+            tracer = stack.enter_context(tracer_thread())
+            stack.callback(lambda: tracer.submit(_release_all, held).result())
             stopped = tracer.submit(_stop_all, libc, target, held).result()
-            yield [FrozenThread(target, tracer, tracee, registers) for tracee, registers in stopped]
-        finally:
-            tracer.submit(_release_all, held).result()
+        except OSError as error:
+            raise MemscopeError(Code.THREAD_FAILED, f"Cannot stop the threads: {error.strerror}.") from None
+        yield [FrozenThread(target, tracer, tracee, registers) for tracee, registers in stopped]
 
 
 def _stop_all(libc: Libc, target: Target, held: dict[int, Tracee]) -> list[tuple[Tracee, Registers]]:

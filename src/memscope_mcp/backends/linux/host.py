@@ -3,13 +3,25 @@
 import os
 import shlex
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 from memscope_mcp.backends.linux import procfs
 from memscope_mcp.backends.linux.libc import Libc
 from memscope_mcp.backends.linux.target import LinuxTarget
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import ENVIRONMENT_LIMIT, Identity, Process, Service, Target, Thread, no_such_process
+from memscope_mcp.formats.image import Image
+from memscope_mcp.formats.pe import PeImage
+from memscope_mcp.target import (
+    ENVIRONMENT_LIMIT,
+    Identity,
+    Process,
+    Service,
+    Target,
+    Thread,
+    no_such_process,
+    reader_at,
+)
 
 _YAMA_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 
@@ -29,7 +41,7 @@ class LinuxHost:
         return procfs.process(pid) if procfs.status_number(pid, "Tgid") == pid else None
 
     def image_path(self, pid: int) -> str | None:
-        return procfs.link(pid, "exe")
+        return procfs.program_path(pid)
 
     def command_line(self, pid: int) -> str | None:
         return shlex.join(map(os.fsdecode, procfs.arguments(pid))) or None
@@ -71,8 +83,20 @@ class LinuxHost:
         if not now or not process or now.started != stat.started:
             os.close(memory)
             raise no_such_process(pid)
-        identity = Identity(process, procfs.link(task, "exe"), stat.started)
-        return LinuxTarget(self._libc, identity, memory, writable=writable)
+        identity = Identity(process, procfs.program_path(task), stat.started)
+        target = LinuxTarget(self._libc, identity, memory, writable=writable)
+        if target.platform == "windows" and _is_32_bit_program(target):
+            target.close()
+            raise MemscopeError(Code.UNSUPPORTED_TARGET, f"{process.name} (pid {pid}) is 32-bit; x64 is supported.")
+        return target
+
+
+def _is_32_bit_program(target: Target) -> bool:
+    """Newer versions of Wine run those in a 64-bit process."""
+    with suppress(MemscopeError):
+        program = target.modules()[0]
+        return not PeImage(Image(reader_at(target, program.base), program.size)).is_64_bit
+    return False
 
 
 def _check_executable(process: Process, task: int) -> None:

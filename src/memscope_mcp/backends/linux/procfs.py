@@ -1,12 +1,15 @@
 """What `/proc` says of a process. Each reader answers None or nothing for one that has gone or is closed to us."""
 
 import os
-from pathlib import Path
+import re
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+from memscope_mcp.backends.linux.maps import parse_maps
 from memscope_mcp.target import Process, Thread
 
 _COMM_LENGTH = 15
+_WINE = re.compile(r"wine(64)?(-preloader|-stable|-development)?")
 _KERNEL_THREAD = 0x200000
 
 
@@ -100,13 +103,32 @@ def arguments(pid: int) -> list[bytes]:
     return text.split(b"\0") if text else []
 
 
+def windows_program(pid: int) -> str | None:
+    """The program that a process runs under Wine, as it was named at its start."""
+    if _WINE.fullmatch((link(pid, "exe") or "").rpartition("/")[2]) and (first := arguments(pid)[:1]):
+        program = os.fsdecode(first[0])
+        return None if _WINE.fullmatch(program.rpartition("/")[2]) else program
+    return None
+
+
+def program_path(pid: int) -> str | None:
+    """Under Wine, the Windows program's file."""
+    if not (program := windows_program(pid)):
+        return link(pid, "exe")
+    paths = (mapping.file_path for mapping in parse_maps(read_file(pid, "maps") or b""))
+    name = f"/{PureWindowsPath(program).name.casefold()}"
+    return next((path for path in paths if path.casefold().endswith((name, f"{name}.exe"))), program)
+
+
 def process(pid: int) -> Process | None:
     if not (found := stat(pid)) or found.exited:
         return None
     path = link(pid, "exe")
     image_name = path.rpartition("/")[2] if path else None
     name = found.comm
-    if len(name) == _COMM_LENGTH:
+    if image_name and _WINE.fullmatch(image_name) and (program := windows_program(pid)):
+        name = os.fsencode(PureWindowsPath(program).name)
+    elif len(name) == _COMM_LENGTH:
         # The kernel cut it; the whole name is that of the executable, of a link to it, or of a script.
         candidates = [os.fsencode(image_name or ""), *(part.rpartition(b"/")[2] for part in arguments(pid)[:3])]
         name = next((whole for whole in candidates if whole.startswith(name)), name)

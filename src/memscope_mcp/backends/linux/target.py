@@ -3,6 +3,7 @@
 import errno
 import os
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from io import BytesIO
@@ -10,16 +11,20 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, BinaryIO
 
+from memscope_mcp.backends.layout import VDSO, Layout, overlapping
 from memscope_mcp.backends.linux import procfs, sockets, untouched
 from memscope_mcp.backends.linux.control import LinuxControl
+from memscope_mcp.backends.linux.freeze import frozen
 from memscope_mcp.backends.linux.libc import Libc
-from memscope_mcp.backends.linux.load_order import in_load_order
-from memscope_mcp.backends.linux.maps import VDSO, Layout, overlapping
+from memscope_mcp.backends.linux.maps import parse_maps
+from memscope_mcp.backends.load_order import in_load_order
+from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.target import (
     ALL_MEMORY,
     USER_SPACE_END,
     Identity,
+    Libraries,
     Module,
     Region,
     Socket,
@@ -40,14 +45,16 @@ class LinuxTarget:
     page protection, and ask it first.
     """
 
-    process_handle = None
+    process_handle = dump = None
 
     def __init__(self, libc: Libc, identity: Identity, memory: int, *, writable: bool) -> None:
+        self.platform = "windows" if procfs.windows_program(identity.process.pid) else "linux"
         self.identity = identity
         self._libc = libc
+        self._replacing = threading.Lock()
         self._memory = memory
         self._pid = self._task = identity.process.pid
-        self._layout = Layout(b"", self)
+        self._layout, self._maps = Layout([], self), b""
         self.control = LinuxControl(libc, self, memory) if writable else None
 
     def alive(self) -> bool:
@@ -101,7 +108,9 @@ class LinuxTarget:
         pass  # the map is read afresh each time
 
     def modules(self) -> list[Module]:
-        return in_load_order(self, self._current_layout().modules)
+        if self.platform == "windows":
+            self._maps = b""  # Wine's loader lists a module only some time after it has mapped it
+        return in_load_order(self, self._current_layout())
 
     def threads(self) -> list[Thread]:
         threads = procfs.threads(self._pid)
@@ -139,6 +148,12 @@ class LinuxTarget:
     def api_set_host(self, api_set: str, importer: str) -> str | None:
         return None
 
+    def write_dump(self, file: BinaryIO, libraries: Libraries, token: Token) -> int:
+        from memscope_mcp.backends.linux.core_writer import write_core  # start-up need not wait for it
+
+        with frozen(self._libc, self) as threads:
+            return write_core(file, self, self._current_layout().mappings, threads, token)
+
     def close(self) -> None:
         descriptor, self._memory = self._memory, -1
         if descriptor >= 0:
@@ -155,9 +170,11 @@ class LinuxTarget:
         self._check_alive()
         if not text:
             raise MemscopeError(Code.READ_ERROR, f"Linux refuses to show /proc/{self._pid}/maps.")
-        layout = self._layout
-        if text != layout.text:
-            layout = Layout(text, self)
+        with self._replacing:
+            layout, known = self._layout, self._maps
+        if text != known:
+            layout = Layout(list(parse_maps(text)), self)
             self._check_alive()
-            self._layout = layout
+            with self._replacing:
+                self._layout, self._maps = layout, text
         return layout

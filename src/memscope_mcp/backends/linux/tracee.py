@@ -19,6 +19,7 @@ PATIENCE_SECONDS = 5.0
 WORD = (1 << 64) - 1
 
 _GETREGS, _SETREGS, _DETACH, _SYSCALL, _SEIZE, _INTERRUPT, _GET_RSEQ = 12, 13, 17, 24, 0x4206, 0x4207, 0x420F
+_GETFPREGS = 14
 _TRACESYSGOOD = 1
 _WAIT_ALL = 0x40000000
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
@@ -115,6 +116,10 @@ class Tracee:
         words = array("Q", bytes(8 * len(_REGISTERS)))
         self._libc.ptrace(_GETREGS, self.tid, words)
         return dict(zip(_REGISTERS, words, strict=True))
+
+    def floating_registers(self) -> bytes:
+        self._libc.ptrace(_GETFPREGS, self.tid, area := array("B", bytes(512)))
+        return area.tobytes()
 
     def set_registers(self, registers: Registers) -> None:
         self._libc.ptrace(_SETREGS, self.tid, array("Q", (registers[name] & WORD for name in _REGISTERS)))

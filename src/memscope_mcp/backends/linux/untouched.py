@@ -7,9 +7,9 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
+from memscope_mcp.backends.layout import Mapping
 from memscope_mcp.backends.linux import procfs
 from memscope_mcp.backends.linux.libc import Libc
-from memscope_mcp.backends.linux.maps import Mapping
 from memscope_mcp.backends.linux.pagemap import absent_pages
 from memscope_mcp.target import Span, Untouched
 

@@ -30,13 +30,13 @@ _FLAGS = 1 << 1 | 1 << 5 | 1 << 6 | 1 << 35 | 1 << 36  # inherit; user code only
 _REGISTERS = ("rax", "rbx", "rcx", "rdx", "rsi", "rdi", "rbp", "rsp", "rip", *(f"r{n}" for n in range(8, 16)))
 _REGISTER_MASK = 0xFF01FF
 _TID, _TIME, _FIRST_REGISTER, _STACK_TOP, _SAMPLE_WORDS = 1, 2, 4, 22, 24  # in a sample's words
-_RIP = _FIRST_REGISTER + _REGISTERS.index("rip")
+_RSI, _RDI, _RIP = (_FIRST_REGISTER + _REGISTERS.index(name) for name in ("rsi", "rdi", "rip"))
 _RECORD_SAMPLE = 9
 _HEAD, _TAIL = 128, 129  # words of a ring's first page
 _SET_OUTPUT = 0x2405
 _BUSY_SECONDS, _IDLE_SECONDS = 0.0005, 0.003
 _CAUSES = {
-    errno.ENOSPC: (Code.LIMIT_EXCEEDED, "the processor's watchpoints are in use by another tool"),
+    errno.ENOSPC: (Code.LIMIT_EXCEEDED, "the processor's watchpoints are in use by another tool, or by Wine"),
     errno.EMFILE: (Code.LIMIT_EXCEEDED, "it takes a descriptor for each thread and processor; raise `ulimit -n`"),
     errno.EINVAL: (Code.UNSUPPORTED_TARGET, "this needs Linux 5.13 or later"),
     errno.ENOENT: (Code.UNSUPPORTED_TARGET, "this kernel or virtual machine has no hardware watchpoints"),
@@ -140,13 +140,16 @@ class PerfWatchpoint:
         samples = samples[np.argsort(samples[:, _TIME])[::-1]]
         self._seen += len(samples)
         callers = np.where(samples[:, _RIP] == int.from_bytes(value, "little"), samples[:, _STACK_TOP], 0)
-        _, newest, counts = np.unique(samples[:, _RIP] ^ callers << 17, return_index=True, return_counts=True)
-        for index, count in zip(newest.tolist(), counts.tolist(), strict=True):
+        has_passed = (samples[:, [_RSI, _RDI]] > self._watched.start) @ np.array([1 << 62, 1 << 63], np.uint64)
+        places, newest, counts = np.unique(
+            samples[:, _RIP] ^ callers << 17 ^ has_passed, return_index=True, return_counts=True
+        )
+        for place, index, count in zip(places.tolist(), newest.tolist(), counts.tolist(), strict=True):
             words = samples[index].tolist()
             registers = dict(zip(_REGISTERS, words[_FIRST_REGISTER:], strict=False))
             is_later = index > 0 or not is_quiet
             access = Access(count, words[_TIME], words[_TID] >> 32, registers, words[_STACK_TOP], value, is_later)
-            self._tally.add(access, is_call=bool(callers[index]))
+            self._tally.add(place, access)
         return True
 
 

@@ -94,6 +94,7 @@ _PROTOTYPES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result's type come
         "GetProcessTimes": (INT, PTR, PTR, PTR, PTR, PTR),
         "GetThreadContext": (INT, PTR, PTR),
         "IsWow64Process": (INT, PTR, PTR),
+        "LocalFree": (PTR, PTR),
         "Module32FirstW": (INT, PTR, PTR),
         "Module32NextW": (INT, PTR, PTR),
         "OpenProcess": (PTR, DWORD, INT, DWORD),
@@ -116,10 +117,12 @@ _PROTOTYPES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result's type come
     "advapi32": {
         "AdjustTokenPrivileges": (INT, PTR, INT, PTR, DWORD, PTR, PTR),
         "CloseServiceHandle": (INT, PTR),
+        "ConvertStringSecurityDescriptorToSecurityDescriptorW": (INT, c_wchar_p, DWORD, PTR, PTR),
         "EnumServicesStatusExW": (INT, PTR, INT, DWORD, DWORD, PTR, DWORD, PTR, PTR, PTR, PTR),
         "LookupPrivilegeValueW": (INT, PTR, c_wchar_p, PTR),
         "OpenProcessToken": (INT, PTR, DWORD, PTR),
         "OpenSCManagerW": (PTR, PTR, PTR, DWORD),
+        "SetFileSecurityW": (INT, c_wchar_p, DWORD, PTR),
     },
     "ntdll": {
         "NtQueryInformationProcess": (INT, PTR, INT, PTR, DWORD, PTR),

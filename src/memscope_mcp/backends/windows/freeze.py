@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from memscope_mcp.backends.windows.guardian import MAX_THREADS, Guardian
-from memscope_mcp.backends.windows.threads import DEBUG_OFFSET, RIP_OFFSET, DebugRegisters, WindowsThreads
+from memscope_mcp.backends.windows.threads import RIP_OFFSET, DebugRegisters, WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.target import Target, read_prefix
+from memscope_mcp.target import SuspendedThread, Target, read_prefix
 
 _HANDLER_STACK = 32 << 10
-_FLAGS_OFFSET, _CODE_SEGMENT_OFFSET, _HAS_DEBUG_REGISTERS = 0x30, 0x38, 0x10
+_CODE_SEGMENT_OFFSET = 0x38
 # A CONTEXT from its flags on: they say x64; MXCSR; then the segments, of which code and stack are always the same.
 _SAVED_CONTEXT = re.compile(rb"(?<=.\0\x10.....)\x33\0.{8}\x2B\0", re.DOTALL)
 
 
 class FrozenThread:
-    def __init__(self, threads: WindowsThreads, target: Target, handle: int) -> None:
+    def __init__(self, threads: WindowsThreads, target: Target, thread: SuspendedThread) -> None:
+        self.tid, self._handle = thread
         self._threads = threads
         self._target = target
-        self._handle = handle
-        self.next_instruction, self.stack_pointer = threads.position(handle)
+        self.next_instruction, self.stack_pointer = threads.position(thread.handle)
 
     def goes_on_within(self, addresses: range) -> bool:
         return any(address in addresses for address in (self.next_instruction, *self._saved_contexts().values()))
@@ -34,19 +34,17 @@ class FrozenThread:
                 raise MemscopeError(Code.THREAD_FAILED, f"Cannot move a thread out of the patch: {error}.") from None
             self.next_instruction = new
         for context, address in self._saved_contexts().items() if new_addresses else ():
-            if new := new_addresses.get(address):
-                self._write_words(context + RIP_OFFSET, new)
+            if (new := new_addresses.get(address)) and self._target.control:
+                self._target.control.write(context + RIP_OFFSET, struct.pack("<Q", new))
+
+    def context(self) -> bytes:
+        return self._threads.whole_context(self._handle)
 
     def debug_registers(self) -> DebugRegisters:
         return self._threads.debug_registers(self._handle)
 
     def set_debug_registers(self, registers: DebugRegisters) -> None:
-        """Also where the end of an exception would restore the old ones. Dr6 there is yet to be read."""
         self._threads.set_debug_registers(self._handle, registers)
-        for context in self._saved_contexts():
-            if read_prefix(self._target, context + _FLAGS_OFFSET, 1)[0] & _HAS_DEBUG_REGISTERS:
-                self._write_words(context + DEBUG_OFFSET, *registers.addresses)
-                self._write_words(context + DEBUG_OFFSET + 40, registers.control)
 
     def _saved_contexts(self) -> dict[int, int]:
         """Where a thread that is handling an exception will go on, by the CONTEXT on its stack that says so."""
@@ -57,16 +55,12 @@ class FrozenThread:
                 found[self.stack_pointer + start] = int(*struct.unpack_from("<Q", stack, start + RIP_OFFSET))
         return found
 
-    def _write_words(self, address: int, *words: int) -> None:
-        if self._target.control:
-            self._target.control.write(address, struct.pack(f"<{len(words)}Q", *words))
-
 
 @contextmanager
-def frozen(threads: WindowsThreads, target: Target, guardian: Guardian) -> Iterator[list[FrozenThread]]:
+def frozen(threads: WindowsThreads, target: Target, guardian: Guardian | None) -> Iterator[list[FrozenThread]]:
     """Lists threads until no new one appears. Raises OSError if one that cannot be stopped does not go away."""
     pid = target.identity.process.pid
-    settled = {guardian.tid}
+    settled = {guardian.tid} if guardian else set()
     refusals: dict[int, int] = {}
     stopped: list[FrozenThread] = []
     with ExitStack() as stack:
@@ -76,11 +70,12 @@ def frozen(threads: WindowsThreads, target: Target, guardian: Guardian) -> Itera
                     raise OSError(f"the target has more than {MAX_THREADS} threads")
                 try:
                     with ExitStack() as attempt:
-                        guardian.note(len(stopped), tid)
-                        attempt.callback(guardian.note, len(stopped), 0)
+                        if guardian:
+                            guardian.note(len(stopped), tid)
+                            attempt.callback(guardian.note, len(stopped), 0)
                         if thread := threads.suspend(tid, pid):
                             attempt.callback(threads.resume, [thread])
-                            stopped.append(FrozenThread(threads, target, thread.handle))
+                            stopped.append(FrozenThread(threads, target, thread))
                             stack.push(attempt.pop_all())
                     settled.add(tid)
                 except OSError:  # a thread that is just ending refuses too

@@ -3,16 +3,18 @@
 import ctypes
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from time import perf_counter
 from typing import Any, BinaryIO
 
 from memscope_mcp.backends.windows import api, toolhelp
 from memscope_mcp.backends.windows.api import Win32Error
 from memscope_mcp.backends.windows.control import WindowsControl
+from memscope_mcp.backends.windows.freeze import frozen
 from memscope_mcp.backends.windows.handle import EXIT_GRACE_MS, ProcessHandle
 from memscope_mcp.backends.windows.peb import Peb
 from memscope_mcp.backends.windows.threads import WindowsThreads
+from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.formats.api_sets import MAX_SIZE, find_host
 from memscope_mcp.formats.image import Image
@@ -21,6 +23,7 @@ from memscope_mcp.target import (
     PAGE_SIZE,
     USER_SPACE_END,
     Identity,
+    Libraries,
     MemoryType,
     Module,
     Protection,
@@ -48,6 +51,9 @@ class WindowsTarget:
     So guard pages are left alone, bar one armed within the last 50 ms of a running scan or script. And Wine, which
     reads no-access pages and stalls on unmapped ones, behaves.
     """
+
+    platform = "windows"
+    dump = None
 
     def __init__(self, handle: ProcessHandle, identity: Identity, *, writable: bool) -> None:
         self.identity = identity
@@ -137,6 +143,21 @@ class WindowsTarget:
         with suppress(OSError, MemscopeError):
             return find_host(Image(reader_at(self, Peb(self._handle).api_set_map()), MAX_SIZE), api_set, importer)
         return None
+
+    def write_dump(self, file: BinaryIO, libraries: Libraries, token: Token) -> int:
+        from memscope_mcp.backends.windows.minidump_writer import MinidumpWriter, keep_private  # not for start-up
+
+        keep_private(self._handle.win32, file.name)
+        threads = WindowsThreads(self._handle.win32)
+        modules = self.modules()  # Toolhelp may need the loader to finish what it is doing
+        with ExitStack() as stack:
+            try:
+                # A guardian is code in the target, which a target that is only read must not get.
+                stop = self.control.stop_threads(libraries) if self.control else frozen(threads, self, None)
+                stopped = stack.enter_context(stop)
+            except OSError as error:
+                raise MemscopeError(Code.THREAD_FAILED, f"Cannot stop the threads: {error}.") from None
+            return MinidumpWriter(self, threads).write(file, modules, stopped, token)
 
     def close(self) -> None:
         self._handle.close()

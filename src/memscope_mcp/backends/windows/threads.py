@@ -13,7 +13,7 @@ _QUERY_INFORMATION = 0x40
 _ACCESS = 0x2 | 0x8 | 0x10 | _QUERY_INFORMATION  # SUSPEND_RESUME, GET_CONTEXT, SET_CONTEXT
 _FAILED = 0xFFFFFFFF
 _CONTEXT_SIZE, _FLAGS_OFFSET, _RSP_OFFSET, RIP_OFFSET, _CONTEXT_CONTROL = 1232, 0x30, 0x98, 0xF8, 0x100001
-DEBUG_OFFSET, _CONTEXT_DEBUG_REGISTERS = 0x48, 0x100010
+_DEBUG_OFFSET, _CONTEXT_DEBUG_REGISTERS, _CONTEXT_ALL = 0x48, 0x100010, 0x10001F
 
 
 class DebugRegisters(NamedTuple):
@@ -85,14 +85,17 @@ class WindowsThreads:
         if not self._win32.SetThreadContext(handle, context):
             raise self._win32.error("SetThreadContext")
 
+    def whole_context(self, handle: int) -> bytes:
+        return self._context(handle, _CONTEXT_ALL).raw
+
     def debug_registers(self, handle: int) -> DebugRegisters:
         context = self._context(handle, _CONTEXT_DEBUG_REGISTERS)
-        *addresses, status, control = struct.unpack_from("<6Q", context, DEBUG_OFFSET)
+        *addresses, status, control = struct.unpack_from("<6Q", context, _DEBUG_OFFSET)
         return DebugRegisters(tuple(addresses), status, control)
 
     def set_debug_registers(self, handle: int, registers: DebugRegisters) -> None:
         context = self._context(handle, _CONTEXT_DEBUG_REGISTERS)
-        struct.pack_into("<6Q", context, DEBUG_OFFSET, *registers.addresses, *registers[1:])
+        struct.pack_into("<6Q", context, _DEBUG_OFFSET, *registers.addresses, *registers[1:])
         if not self._win32.SetThreadContext(handle, context):
             raise self._win32.error("SetThreadContext")
 

@@ -11,7 +11,7 @@ from memscope_mcp.backends.accesses import AccessTally
 from memscope_mcp.backends.windows import watch_stub as stub
 from memscope_mcp.backends.windows.freeze import FrozenThread
 from memscope_mcp.backends.windows.handle import ProcessHandle
-from memscope_mcp.backends.windows.threads import DebugRegisters
+from memscope_mcp.backends.windows.threads import DebugRegisters, WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.target import (
     PAGE_SIZE,
@@ -29,7 +29,8 @@ from memscope_mcp.target import (
 from memscope_mcp.x64.assembler import assemble
 
 _LENGTH_CODES = {1: 0, 2: 1, 4: 3, 8: 2}
-_ENABLE_BITS = 0xFF
+_ENABLE_BITS, _HIT_BITS = 0xFF, 0xF
+_TEB_SIZE = 0x2000
 _THREAD_SECONDS = 5
 _WINE_SETTLING_SECONDS = 0.04
 _GATHER_SECONDS = 0.02
@@ -81,11 +82,11 @@ class DebugWatchpoint:
     def _gather(self) -> None:
         with suppress(MemscopeError):
             if not self._is_closed.is_set():
-                for access in self._accesses():
-                    self._tally.add(access, is_call=True)
+                for key, access in self._accesses():
+                    self._tally.add(key, access)
                 self._tally.drop(self._increase(0, self._watcher.word("overflows", self.slot)))
 
-    def _accesses(self) -> Iterator[Access]:
+    def _accesses(self) -> Iterator[tuple[int, Access]]:
         start = self._watcher.rows_of(self.slot)
         table = self._watcher.control.read_back(start, stub.ROWS * stub.ROW_SIZE)
         for offset in range(0, len(table), stub.ROW_SIZE):
@@ -95,7 +96,7 @@ class DebugWatchpoint:
                 if version == version_after and version and not version & 1:
                     if total := self._increase(key, count):
                         value = b"" if status else value[: len(self.watched)]
-                        yield Access(total, moment, tid, dict(zip(REGISTERS, registers, strict=True)), top, value)
+                        yield key, Access(total, moment, tid, dict(zip(REGISTERS, registers, strict=True)), top, value)
                     break
                 row = stub.ROW.unpack(self._watcher.control.read_back(start + offset, stub.ROW.size))
 
@@ -129,6 +130,7 @@ class Watcher:
 
     def add(self, watched: range, *, reads: bool) -> DebugWatchpoint:
         self._refuse_if_debugged()
+        self._refuse_if_the_handler_needs(watched.start)
         if not self._points:
             self._take_over()
         slot = min(set(range(WATCHPOINTS)) - self._points.keys())
@@ -179,12 +181,20 @@ class Watcher:
             try:
                 if not self._points:
                     self._refuse_if_registers_in_use(threads)
+                self._note_hits_under_way(threads)
                 registers = self._publish(points)
                 self._points = points
                 for thread in threads:
                     thread.set_debug_registers(registers)
             except OSError as error:
                 raise MemscopeError(Code.THREAD_FAILED, f"Cannot set a thread's debug registers: {error}.") from None
+
+    def _note_hits_under_way(self, threads: Sequence[FrozenThread]) -> None:
+        states = ((thread.next_instruction, thread.debug_registers().status) for thread in threads)
+        rows = [struct.pack("<QQ", *state) for state in dict.fromkeys(states) if state[1] & _HIT_BITS]
+        self._write(
+            self._labels["caught"], b"".join(rows[: stub.CAUGHT_THREADS]).ljust(16 * stub.CAUGHT_THREADS, b"\0")
+        )
 
     def _publish(self, points: dict[int, DebugWatchpoint]) -> DebugRegisters:
         """A free slot keeps its address, by which a hit that is on its way is known."""
@@ -230,6 +240,20 @@ class Watcher:
         if self._win32.CheckRemoteDebuggerPresent(self._handle.value, byref(answer)) and answer.value:
             raise MemscopeError(Code.THREAD_FAILED, "Cannot watch: a debugger holds the target.")
 
+    def _refuse_if_the_handler_needs(self, address: int) -> None:
+        """Each hit would cause the next."""
+        tebs = map(WindowsThreads(self._win32).environment_block, (thread.tid for thread in self.target.threads()))
+        own = Span(self._labels["install"], self._labels["rows"] + stub.BLOCK_SIZE - stub.LAYOUT["rows"])
+        if any(
+            start <= address < end for start, end in (own, *self._ntdll(), *((teb, teb + _TEB_SIZE) for teb in tebs))
+        ):
+            raise MemscopeError(Code.INVALID_ADDRESS, "Windows itself uses that memory to report a hit.")
+
+    def _ntdll(self) -> list[Span]:
+        return [
+            Span(row.base, row.end_exclusive) for row in self.target.modules() if row.normalized_name == "ntdll.dll"
+        ][:1]
+
     def _refuse_if_registers_in_use(self, threads: Sequence[FrozenThread]) -> None:
         known = self._known()
         for addresses, _, control in (thread.debug_registers() for thread in threads):
@@ -250,10 +274,7 @@ class Watcher:
     def _find_start_slot(self) -> int:
         """ntdll calls kernel32 through a variable to start a thread. That is undocumented, so `probe` checks it."""
         wanted = {self._libraries.function("BaseThreadInitThunk"), self._labels["on_thread_start"]}
-        spans = [
-            Span(row.base, row.end_exclusive) for row in self.target.modules() if row.normalized_name == "ntdll.dll"
-        ]
-        for region in self.target.regions(spans[:1]):
+        for region in self.target.regions(self._ntdll()):
             data = b"" if region.executable else read_prefix(self.target, region.start, region.end - region.start)
             for index, (value,) in enumerate(struct.iter_unpack("<Q", data)):
                 if value in wanted:

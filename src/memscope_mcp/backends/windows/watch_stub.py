@@ -13,17 +13,19 @@ NEEDED = (
     *("AddVectoredExceptionHandler", "BaseThreadInitThunk", "GetThreadContext", "SetThreadContext"),
     *("NtReadVirtualMemory", "WaitForSingleObject"),
 )
-KNOWN_ADDRESSES = 400  # the newest that were watched: a hit on any of them is ours
+CAUGHT_THREADS = 64
+KNOWN_ADDRESSES = 300  # the newest that were watched: a hit on any of them is ours
 ROWS, ROW_SIZE = 1024, 256
 # key, count, version, moment, tid, stack top, value, its read's status, registers, version again
 ROW = struct.Struct("<6Q8sI4x17QQ")
 _WORDS = {"handler": 1, "server": 1, "gate": 1, "generation": 1, "debug_registers": 6, "sizes": 4, "probed": 1}
-_WORDS |= {"moment": 1, "overflows": 4, "known_count": 1, "known": KNOWN_ADDRESSES}
+_WORDS |= {"moment": 1, "overflows": 4, "known_count": 1, "known": KNOWN_ADDRESSES, "caught": 2 * CAUGHT_THREADS}
 LAYOUT = {name: PAGE_SIZE + 8 * sum([*_WORDS.values()][:index]) for index, name in enumerate(_WORDS)}
 LAYOUT["rows"] = 2 * PAGE_SIZE
 BLOCK_SIZE = LAYOUT["rows"] + WATCHPOINTS * ROWS * ROW_SIZE
 
-_FLAGS, _DR0, _DR6, _DR7, _RAX, _RSP, _RIP = 0x30, 0x48, 0x68, 0x70, 0x78, 0x98, 0xF8  # in a CONTEXT
+# In a CONTEXT
+_FLAGS, _DR0, _DR6, _DR7, _RAX, _RSP, _RSI, _RDI, _RIP = 0x30, 0x48, 0x68, 0x70, 0x78, 0x98, 0xA8, 0xB0, 0xF8
 _DEBUG_REGISTERS, _CONTEXT_SIZE = 0x100010, 1232
 _SINGLE_STEP, _WAIT_TIMEOUT = 0x80000004 - (1 << 32), 258
 # r9 bytes from rdx to r8, through the kernel, which neither faults nor trips the watchpoint
@@ -106,6 +108,24 @@ on_exception:
     push r13
     sub rsp, 64
     mov rbx, [rcx+8]            ; the CONTEXT
+    test dword [rbx+{_DR6}], 15
+    jnz has_status
+    mov rax, [rbx+{_RIP}]       ; a hit that was still in the kernel when the server set the registers has lost Dr6
+    lea rdi, [caught]
+    mov ecx, {CAUGHT_THREADS}
+next_caught:
+    cmp rax, [rdi]
+    jz restore_status
+    add rdi, 16
+    dec ecx
+    jnz next_caught
+    jmp has_status
+restore_status:
+    mov rcx, rbx
+    call copy_debug_registers
+    mov rax, [rdi+8]
+    mov [rbx+{_DR6}], rax
+has_status:
     xor r12d, r12d              ; the slot
     xor r13d, r13d              ; whether any hit is ours
 next_slot:
@@ -149,8 +169,13 @@ is_ours:
 find_row:
     mov r8, [rsp+48]
     shl r8, 17
-    xor r8, [rbx+{_RIP}]        ; the key
+    xor r8, [rbx+{_RIP}]        ; the key, as `AccessTally` explains
+    cmp rsi, [rbx+{_RSI}]
+    adc r8, r8
+    cmp rsi, [rbx+{_RDI}]
+    adc r8, r8
     mov r9, r8
+    shr r9, 2
     mov r10d, {ROWS}
 try_row:
     and r9d, {ROWS - 1}

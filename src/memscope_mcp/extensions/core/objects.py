@@ -13,6 +13,7 @@ from memscope_mcp.scanning.reader import read_around_gaps
 from memscope_mcp.target import read_prefix
 
 _MOST_BYTES = 0x10000
+_OTHERS = 4
 _NO_CLASS = "Only a C++ class with virtual functions has a name, unless it was built without RTTI."
 _ENEMY = 'local enemy = readPointer("engine.dll!first_enemy")\n'
 
@@ -48,8 +49,8 @@ class Objects(SetFunctions):
         yields_to_plugins=True,
     )
     def object_at(self, address: Address, max_offset: Integer = 0x1000) -> dict[str, Any]:
-        """The nearest C++ object that starts at or before an address: {address, offset, class, bases, vtable}. RTTI has
-        no sizes, so the address may lie past that object's end."""
+        """The nearest C++ object that starts at or before an address: {address, offset, class, bases, vtable, others}.
+        RTTI has no sizes, so it may be a member or a neighbour of the one that you want; others has the next four."""
         from memscope_mcp.analysis.rtti import Rtti
 
         end = address - address % 8 + 8
@@ -58,10 +59,22 @@ class Objects(SetFunctions):
             lease.read(address, 1)
             gaps = read_around_gaps(lease.target, start, data := memoryview(bytearray(end - start)))
             rtti = Rtti(lease.target, lease.modules)
+            found: dict[int, dict[str, Any]] = {}
             for slot in range(end - 8, (gaps[-1].end if gaps else start) - 1, -8):
-                if vtable := rtti.vtable(table := int(*struct.unpack_from("<Q", data, slot - start))):
-                    place = {"address": slot - vtable.offset, "offset": address - slot + vtable.offset}
-                    return {**place, "class": vtable.name, "bases": rtti.bases(vtable), "vtable": table}
+                if len(found) <= _OTHERS and (
+                    vtable := rtti.vtable(table := int(*struct.unpack_from("<Q", data, slot - start)))
+                ):
+                    row = {
+                        "address": slot - vtable.offset,
+                        "offset": address - slot + vtable.offset,
+                        "class": vtable.name,
+                    }
+                    found.setdefault(
+                        slot - vtable.offset, row if found else {**row, "bases": rtti.bases(vtable), "vtable": table}
+                    )
+            if found:
+                nearest, *others = found.values()
+                return {**nearest, "others": others}
         detail = f"No pointer to a vtable with RTTI lies within {max_offset:#x} bytes before {hex_address(address)}."
         raise MemscopeError(
             Code.NOT_FOUND, detail, hint=f"{_NO_CLASS} A watch's registers show where the object starts."

@@ -15,6 +15,7 @@ from memscope_mcp.paths import DataFolder
 from memscope_mcp.scanning.scanner import Scanner
 from memscope_mcp.scanning.sets import Sets
 from memscope_mcp.session.debug_session import DebugSession
+from memscope_mcp.session.lease import Lease
 from memscope_mcp.session_log import SessionLog
 
 
@@ -32,6 +33,7 @@ class Server:
     hooking: Hooking
     freezing: Freezing
     sets: Sets
+    attach_dump: Callable[[str], Lease]
 
 
 class Functions:

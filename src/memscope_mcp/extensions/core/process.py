@@ -1,5 +1,7 @@
 """Attaching, and what can be learned about processes."""
 
+import errno
+import os
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import islice
@@ -10,9 +12,19 @@ from memscope_mcp.extensions.core.module_scan import module_row
 from memscope_mcp.extensions.core.parts import CoreExtension, Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Integer, Text, Value, to_integer
+from memscope_mcp.paths import user_path, written_atomically
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.session.pages import protection_name
-from memscope_mcp.target import ENVIRONMENT_LIMIT, PAGE_SIZE, USER_SPACE_END, Process, Region, Span, no_such_process
+from memscope_mcp.target import (
+    ENVIRONMENT_LIMIT,
+    PAGE_SIZE,
+    USER_SPACE_END,
+    Process,
+    Region,
+    Span,
+    Target,
+    no_such_process,
+)
 
 _MOST_MODULES = 1024
 _Row = TypeVar("_Row")
@@ -56,6 +68,41 @@ class Attaching(Functions):
         return attached_process(self.session.lease())
 
 
+class Dumps(Functions):
+    @lua_function(
+        "saveDump", fails=Fails.ERROR_TABLE, example='saveDump("game.dmp").size > 0 --> true', yields_to_plugins=True
+    )
+    def save(self, path: Text) -> dict[str, Any]:
+        """Writes all of the target's memory to a new file that only you can read: a minidump on Windows, an ELF core on
+        Linux. The threads are stopped meanwhile. Gives {path, size, unreadable}, the last in bytes that it lacks."""
+        place = user_path(path)
+        with self.session.lease() as lease:
+            lease.check_alive()
+            try:
+                if os.path.lexists(place):
+                    raise FileExistsError(errno.EEXIST, "it exists, and a dump never replaces a file")
+                with written_atomically(place, replace=False) as file:
+                    unreadable = lease.target.write_dump(file, lease.attachment.libraries, self.engine.run.token)
+                    lease.check_alive()
+                return {"path": str(place), "size": place.stat().st_size, "unreadable": unreadable}
+            except OSError as error:
+                raise MemscopeError(Code.STORAGE_FAILED, f"Cannot write {place}: {error.strerror or error}.") from None
+
+    @lua_function(
+        "openDump",
+        fails=Fails.ERROR_TABLE,
+        example='openDump(saveDump("game.dmp").path)\nreadInteger(player) --> 731',
+        yields_to_plugins=True,
+    )
+    def open(self, path: Text) -> dict[str, Any]:
+        """Makes a minidump or an ELF core the target, on either platform, and gives {pid, name, module_count}. Whatever
+        only reads works as on a running process. A failure keeps the old target."""
+        lease = self.server.attach_dump(path)
+        for problem in lease.target.dump.problems if lease.target.dump else ():
+            self.engine.run.note(problem)
+        return attached_process(lease)
+
+
 class Inquiries(Functions):
     @lua_function("getProcessList", fails=Fails.EMPTY, example='getProcessList("game.exe")[1].pid --> 1234')
     def processes(self, filter: Text | None = None, limit: Integer = 500) -> list[dict[str, Any]]:
@@ -66,6 +113,12 @@ class Inquiries(Functions):
     def information(self, pid: Integer | None = None) -> dict[str, Any]:
         """{pid, name, parent_pid, threads, path, command_line, current_directory, being_debugged}. What cannot be
         read is absent."""
+        if dump := self._dump(pid):
+            return {
+                **dump.identity.process.row(),
+                "path": dump.identity.path,
+                "dump": str(dump.dump and dump.dump.path),
+            }
         host, process = self.session.host, self._process(pid)
         row = self.session.processes.row(process)
         if self.session.guard.permits(process):
@@ -95,6 +148,8 @@ class Inquiries(Functions):
     @lua_function("getModulesRemote", fails=Fails.EMPTY, example='getModulesRemote(1234)[1].name --> "game.exe"')
     def modules(self, pid: Integer | None = None) -> list[dict[str, Any]]:
         """Rows {name, base, size, path} of the modules that a process has now, in load order."""
+        if dump := self._dump(pid):
+            return [module_row(module) for module in self._first(_MOST_MODULES, dump.modules())]
         with closing(self.session.host.open(self._permitted(pid).pid, writable=False)) as target:
             self.session.guard.check(target.identity.process)
             return [module_row(module) for module in self._first(_MOST_MODULES, target.modules())]
@@ -102,8 +157,9 @@ class Inquiries(Functions):
     @lua_function("getThreads", fails=Fails.EMPTY, example="getThreads()[1].owner_pid --> 1234")
     def threads(self, pid: Integer | None = None) -> list[dict[str, int]]:
         """Rows {tid, owner_pid, priority}."""
-        owner = self._process(pid).pid
-        return [{**thread._asdict(), "owner_pid": owner} for thread in self.session.host.threads(owner)]
+        owner = dump.identity.process.pid if (dump := self._dump(pid)) else self._process(pid).pid
+        threads = dump.threads() if dump else self.session.host.threads(owner)
+        return [{**thread._asdict(), "owner_pid": owner} for thread in threads]
 
     @lua_function("getServices", fails=Fails.EMPTY, example="getServices(1234) --> {}")
     def services(self, pid: Integer | None = None) -> list[dict[str, Any]]:
@@ -141,7 +197,14 @@ class Inquiries(Functions):
             row = {"base": page, "size": size, "protection": "PAGE_NOACCESS", "type": "0x0", "state": "FREE"}
         return {**row, "is_readable": "R" in access, "is_writable": "W" in access, "is_executable": "X" in access}
 
+    def _dump(self, pid: int | None) -> Target | None:
+        """The attached one, if it is meant. Its pid may be another process's by now."""
+        lease = self.session.current
+        return lease.target if lease and lease.target.dump and not pid else None
+
     def _process(self, pid: int | None) -> Process:
+        if self._dump(pid):
+            raise MemscopeError(Code.UNSUPPORTED_TARGET, "That is known only of a running process, not of a dump.")
         if not pid:
             with self.session.lease() as lease:
                 lease.check_alive()
@@ -184,5 +247,5 @@ def _region_row(region: Region) -> dict[str, Any]:
 
 class Processes(CoreExtension):
     name = "process"
-    description = "Attach and detach; processes, threads, services, environments and memory regions"
-    groups = (Attaching, Inquiries)
+    description = "Attach and detach; dumps; processes, threads, services, environments and memory regions"
+    groups = (Attaching, Dumps, Inquiries)

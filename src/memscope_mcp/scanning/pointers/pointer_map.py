@@ -5,14 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memscope_mcp.cancel import Token
-from memscope_mcp.scanning.engine import Workers
-from memscope_mcp.scanning.plan import Chunk
-from memscope_mcp.scanning.reader import read_around_gaps
-from memscope_mcp.scanning.sets import Status
 from memscope_mcp.scanning.storage import Array
-from memscope_mcp.scanning.sweep import Sweep
-from memscope_mcp.target import Span, Target, merged
+from memscope_mcp.scanning.words import WritableWords
+from memscope_mcp.target import Span, merged
 
 BATCH = 1 << 16  # rows that are worked on at once, so that temporary arrays stay small
 
@@ -70,32 +65,24 @@ class Pointers(NamedTuple):
 class PointerMap:
     """`roots` lie in modules, and `others` anywhere else."""
 
-    def __init__(self, target: Target, space: Space, modules: Sequence[Span], stacks: Sequence[Span]) -> None:
+    def __init__(self, space: Space, modules: Sequence[Span], stacks: Sequence[Span]) -> None:
         self.space = space
         self.stack_edges = space.edges(stacks)
         self.roots = self.others = Pointers(*np.empty((2, 0), space.dtype))
         self.object_starts = self.roots.values
-        self._target = target
         self._module_edges = space.edges(modules)
-        self._has_gaps = False
 
-    def fill(self, chunks: Sequence[Chunk], workers: Workers, token: Token) -> Status:
-        sweep = Sweep(((chunk, chunk.stop - chunk.start) for chunk in chunks), self._read)
-        found = sweep.run(workers, token)
+    def fill(self, words: WritableWords) -> None:
+        found = words.map(self._pointers)
         self.roots = self._by_value([roots for roots, _ in found])
         parts = [others for _, others in found]
         found.clear()
         self.others = self._by_value(parts)
         self.object_starts = self._object_starts()
-        return Status(sweep.termination, self._has_gaps or any(chunk.start == chunk.end for chunk in chunks))
 
-    def _read(self, chunk: Chunk, buffer: Array) -> tuple[Pointers, Pointers]:
-        data = buffer[: chunk.stop - chunk.start]
-        for start, end in read_around_gaps(self._target, chunk.start, data.data):
-            data[start - chunk.start : end - chunk.start] = 0xFF
-            self._has_gaps = True
-        indices, values = self.space.pointers_among(data.view(np.int64))
-        first = self.space.places(np.array([chunk.start]))[0]
+    def _pointers(self, address: int, words: Array) -> tuple[Pointers, Pointers]:
+        indices, values = self.space.pointers_among(words)
+        first = self.space.places(np.array([address]))[0]
         found = Pointers(indices.astype(self.space.dtype) * 8 + first, values)
         is_root = is_inside(self._module_edges, found.slots)
         return found.chosen(is_root), found.chosen(~is_root) if is_root.any() else found

@@ -10,20 +10,19 @@ from memscope_mcp.address import hex_address
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.scanning.engine import Workers
-from memscope_mcp.scanning.plan import Plan
 from memscope_mcp.scanning.pointers.paths import Path, PathSet, destinations
 from memscope_mcp.scanning.pointers.pointer_map import PointerMap, Space
 from memscope_mcp.scanning.pointers.search import OBJECT_COST, Search
-from memscope_mcp.scanning.scope import WRITABLE_MEMORY
 from memscope_mcp.scanning.sets import Status
 from memscope_mcp.scanning.values.condition import Condition, dtype_of
+from memscope_mcp.scanning.words import WritableWords
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.session.pages import committed, describe_page
-from memscope_mcp.target import ALL_MEMORY, Module, Span
+from memscope_mcp.target import Module, Span
 from memscope_mcp.values.types import Scalar
 
 _LIBRARY_COST, _SYSTEM_LIBRARY_COST = 256, 2 * OBJECT_COST  # the system's point to heap blocks only in passing
-_SYSTEM_FOLDER = re.compile(r"(/usr)?/lib(64)?/|[a-z]:\\windows\\", re.IGNORECASE)
+_SYSTEM_FOLDER = re.compile(r"(/usr)?/lib(64)?/|[a-z]:\\windows\\|.*/(wine|drive_c/windows)/", re.IGNORECASE)
 
 
 class PathQuery(NamedTuple):
@@ -45,16 +44,16 @@ def scan_paths(lease: Lease, query: PathQuery, workers: Workers, token: Token) -
     found: list[tuple[int, ...]] = [(goal,)]
     status = Status()
     if lease.modules.find_by_address(goal) not in names:
-        chunks = list(Plan(target, ALL_MEMORY, WRITABLE_MEMORY.selects).chunks(workers.buffers.chunk_size, 0))
-        space = Space([Span(goal, goal + 1), *(Span(chunk.start, chunk.stop) for chunk in chunks)], query.max_offset)
-        pointers = PointerMap(target, space, [Span(row.base, row.end_exclusive) for row in modules], target.stacks())
-        status = pointers.fill(chunks, workers, token)
+        words = WritableWords(target, workers, token)
+        space = Space([Span(goal, goal + 1), *words.spans], query.max_offset)
+        pointers = PointerMap(space, [Span(row.base, row.end_exclusive) for row in modules], target.stacks())
+        pointers.fill(words)
         lease.check_alive()
         costs = np.array([_root_cost(lease, module) if module in names else -1 for module in modules], np.int64)
         owners = np.searchsorted([module.base for module in modules], space.addresses(pointers.roots.slots), "right")
         search = Search(pointers, goal, query.max_offset, token)
         found = search.run(costs[owners - 1], query.max_depth, query.max_results)
-        status = status.after(Status(search.termination))
+        status = words.status.after(Status(search.termination))
     paths = [
         Path(names[module], (root - module.base, *offsets))
         for root, *offsets in found

@@ -64,10 +64,9 @@ class ValueScan(NamedTuple):
     token: Token
 
     def first(self, plan: Plan, condition: Condition, types: list[Scalar], alignment: int | None) -> ValueSet:
-        chunks = list(self._chunks(plan))
-        blocks = (_every_slot(chunk, types, alignment) for chunk in chunks)
+        blocks = (_every_slot(chunk, types, alignment) for chunk in self._chunks(plan))
         kept, lost, termination = self._sift(blocks, condition, types)
-        status = Status(termination, bool(lost) or any(chunk.start == chunk.end for chunk in chunks))
+        status = Status(termination, bool(lost) or plan.has_gaps)
         return ValueSet(f"{', '.join(scalar.name for scalar in types)} {condition}", types, kept, status)
 
     def refine(self, earlier: ValueSet, condition: Condition) -> ValueSet:

@@ -32,14 +32,14 @@ def _processes(
     return Paged(len(rows), build)
 
 
-def _attach(call: Call, process_name: str | None, pid: int | None) -> Reply:
-    if process_name is None and not pid:
-        raise BadArgumentsError("Give process_name or pid.")
-    lease = call.app.session.attach(process_name, pid)
+def _attach(call: Call, process_name: str | None, pid: int | None, dump: str | None) -> Reply:
+    if (process_name is None and not pid) if not dump else (process_name or pid):
+        raise BadArgumentsError("Give process_name or pid, or else dump.")
+    lease = call.app.attach_dump(dump) if dump else call.app.session.attach(process_name, pid)
     modules = lease.modules.ordered_by_base
     largest = keyed_by_name(sorted(modules, key=lambda module: -module.size)[:10])
     folder = call.app.scripts.folder(lease.attachment.label)
-    return {
+    reply = {
         "success": True,
         "pid": lease.attachment.pid,
         "process": lease.attachment.label,
@@ -49,6 +49,9 @@ def _attach(call: Call, process_name: str | None, pid: int | None) -> Reply:
         "scripts_dir": str(folder),
         "log_file": str(call.app.log.path),
     }
+    if opened := lease.target.dump:
+        return with_note({**reply, "dump": str(opened.path)}, *opened.problems)
+    return reply
 
 
 def _modules(call: Call, filter: str | None, limit: int, refresh: bool, offset: int) -> Paged:
@@ -89,11 +92,13 @@ PROCESSES = Tool(
 )
 ATTACH = Tool(
     "attach",
-    "Make a process the target of the other tools, by name or by pid. It keeps running. Replaces the previous "
+    "Make a process the target of the other tools, by name or by pid; it keeps running. Or open a crash dump. "
+    "Replaces the previous "
     "target, unless the attach fails. Returns its largest modules and its saved scripts.",
     [
         Argument("process_name", STRING, "A name or part of one; with pid, only a label"),
         Argument("pid", INTEGER, "Process id"),
+        Argument("dump", STRING, "Path of a minidump or an ELF core, to read instead of a process"),
     ],
     _attach,
     read_only=False,

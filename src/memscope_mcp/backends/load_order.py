@@ -2,14 +2,18 @@
 
 from contextlib import suppress
 
+from memscope_mcp.backends.layout import Layout
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.formats.elf import ElfImage
 from memscope_mcp.formats.image import Image
 from memscope_mcp.target import USER_SPACE_END, Module, Target, reader_at
 
 
-def in_load_order(target: Target, modules: list[Module]) -> list[Module]:
+def in_load_order(target: Target, layout: Layout) -> list[Module]:
     """The executable first. Modules that the loader's list does not show come last, by address."""
+    modules = layout.modules
+    if layout.windows_modules:
+        return list(dict.fromkeys(layout.windows_modules + modules))
     memory = Image(reader_at(target, 0), USER_SPACE_END)
     ordered = [module for module in modules if module.path == target.identity.path][:1]
     with suppress(MemscopeError):

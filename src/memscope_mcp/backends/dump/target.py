@@ -1,0 +1,201 @@
+"""A process as a file has recorded it."""
+
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from io import BytesIO
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from memscope_mcp.backends.dump.file import DumpFile, damaged
+from memscope_mcp.backends.layout import VDSO, overlapping
+from memscope_mcp.cancel import Token
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.formats.api_sets import MAX_SIZE, find_host
+from memscope_mcp.formats.image import Image
+from memscope_mcp.target import (
+    ALL_MEMORY,
+    USER_SPACE_END,
+    Dump,
+    Identity,
+    Libraries,
+    MemoryType,
+    Module,
+    Process,
+    Protection,
+    Region,
+    Socket,
+    Span,
+    State,
+    Thread,
+    Untouched,
+    merged,
+    read_prefix,
+    reader_at,
+)
+
+_SMALLEST_HOLE = 256 << 10
+_PEB_IN_TEB, _API_SETS_IN_PEB = 0x60, 0x68
+
+
+class Segment(NamedTuple):
+    start: int
+    end: int
+    file: DumpFile
+    offset: int
+
+
+class DumpTarget:
+    """A format's `load` fills it in: first the segments, so that it can read through the target for the rest."""
+
+    control = process_handle = None
+
+    def __init__(self, file: DumpFile, search_path: tuple[Path, ...]) -> None:
+        self.dump = Dump(file.path, [])
+        self.platform = ""
+        self.identity = Identity(Process(0, file.path.stem, 0, 0), None, 0)
+        self.module_list: list[Module] = []
+        self.thread_list: list[Thread] = []
+        self.stack_list: list[Span] = []
+        self.first_teb = 0
+        self._files = [file]
+        self._search_path = (file.path.parent, *search_path)
+        self._segments: list[Segment] = []
+        self._regions: list[Region] = []
+
+    def add_segments(self, segments: Iterable[Segment]) -> None:
+        """Each as far as its file goes."""
+        for start, end, file, offset in segments:
+            file.is_cut |= offset + end - start > file.size and start < end
+            if start < (end := min(end, USER_SPACE_END, start + file.size - offset)):
+                self._segments.append(Segment(start, end, file, offset))
+                self._files += [] if file is self._files[-1] or file in self._files else [file]
+        self._segments.sort(key=lambda segment: segment.start)
+        refuse_overlaps([Span(row.start, row.end) for row in self._segments], "ranges of memory")
+
+    def describe_memory(self, described: Sequence[Region], *, rest_is_free: bool) -> None:
+        """What is described but not stored is missing. What is stored but not described counts as writable."""
+        stored = merged(Span(segment.start, segment.end) for segment in self._segments)
+        regions: list[Region] = []
+        for region in described:
+            whole = Span(region.start, region.end)
+            lacking = list(without([whole], stored)) if region.readable else []
+            regions += (region.clipped(part)._replace(state=State.MISSING) for part in lacking)
+            regions += (region.clipped(part) for part in without([whole], lacking))
+        known = merged(Span(region.start, region.end) for region in described)
+        regions += (
+            Region(*part, Protection.PAGE_READWRITE, MemoryType.PRIVATE, State.COMMIT)
+            for part in without(stored, known)
+        )
+        if not rest_is_free:
+            unknown = without(ALL_MEMORY, merged([*known, *stored]))
+            regions += (Region(*part, Protection.PAGE_NOACCESS, MemoryType.PRIVATE, State.UNKNOWN) for part in unknown)
+        self._regions = sorted(regions)
+        if self._files[0].is_cut:
+            self.dump.problems.append("The dump is cut short, so some of it is missing.")
+
+    def places_of(self, path: str) -> Iterator[Path]:
+        """Where a file that the process had may be on this machine. A dump never leads to a network share."""
+        name = path.rpartition("/")[2]
+        if name and not any(letter in name for letter in "\\:\0"):
+            is_local = path.startswith("/") and path[1] not in "/\\" and "\0" not in path
+            yield from (*([Path(path)] if is_local else ()), *(folder / name for folder in self._search_path))
+
+    def alive(self) -> bool:
+        return self._files[0].is_unchanged()
+
+    def read_into(self, address: int, buffer: memoryview) -> int:
+        self._check_alive()
+        done = 0
+        for index in range(bisect_right(self._segments, address, key=lambda row: row.end), len(self._segments)):
+            start, end, file, offset = self._segments[index]
+            if not start <= address + done < end or done == len(buffer):
+                break
+            done += file.read_into(offset + address + done - start, buffer[done : end - address])
+        return done
+
+    def regions(self, within: Sequence[Span] = ALL_MEMORY) -> Iterator[Region]:
+        self._check_alive()
+        return (region.clipped(span) for span in within for region in overlapping(self._regions, span))
+
+    def untouched(self, span: Span) -> Iterator[Untouched]:
+        for start, end, file, offset in overlapping(self._segments, span):
+            shift = start - offset
+            for hole in file.holes(max(start, span.start) - shift, min(end, span.end) - shift):
+                first, last = -(-(hole.start + shift) // 8) * 8, (hole.end + shift) // 8 * 8
+                if last - first >= _SMALLEST_HOLE:
+                    yield Untouched(first, last)
+
+    def peeker(self, layout: struct.Struct) -> Callable[[int], Any]:
+        buffer = memoryview(bytearray(layout.size))
+
+        def peek(address: int) -> Any:
+            with suppress(MemscopeError):
+                return layout.unpack(buffer)[0] if self.read_into(address, buffer) == layout.size else None
+            return None
+
+        return peek
+
+    def expect_changes(self) -> None:
+        pass
+
+    def modules(self) -> list[Module]:
+        self._check_alive()
+        return self.module_list
+
+    def threads(self) -> list[Thread]:
+        self._check_alive()
+        return self.thread_list
+
+    def stacks(self) -> list[Span]:
+        return self.stack_list
+
+    def socket(self, descriptor: int) -> Socket | None:
+        raise MemscopeError(Code.READ_ONLY, "A dump has no sockets.")
+
+    def module_files(self, module: Module) -> Iterator[BinaryIO]:
+        if module.path == VDSO:
+            yield BytesIO(read_prefix(self, module.base, 1 << 20))
+        for path in self.places_of(module.path):
+            with suppress(OSError):
+                if path.is_file():
+                    with path.open("rb") as file:
+                        yield file
+
+    def api_set_host(self, api_set: str, importer: str) -> str | None:
+        memory = Image(reader_at(self, 0), USER_SPACE_END)
+        with suppress(MemscopeError):
+            (peb,) = memory.record("<Q", self.first_teb + _PEB_IN_TEB)
+            (table,) = memory.record("<Q", peb + _API_SETS_IN_PEB)
+            return find_host(Image(reader_at(self, table), MAX_SIZE), api_set, importer)
+        return None
+
+    def write_dump(self, file: BinaryIO, libraries: Libraries, token: Token) -> int:
+        raise MemscopeError(Code.READ_ONLY, f"The target is a dump already: {self.dump.path}.")
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def _check_alive(self) -> None:
+        if not self.alive():
+            raise MemscopeError(Code.TARGET_EXITED, f"The dump {self.dump.path} has changed. Attach again.")
+
+
+def refuse_overlaps(rising: Sequence[Span | Region], what: str) -> None:
+    for first, second in pairwise(rising):
+        if second.start < first.end:
+            raise damaged(f"two of its {what} overlap at {second.start:#x}")
+
+
+def without(spans: Iterable[Span], holes: Sequence[Span]) -> Iterator[Span]:
+    """`holes` must rise."""
+    for start, end in spans:
+        for hole in overlapping(holes, Span(start, end)):
+            if start < hole.start:
+                yield Span(start, hole.start)
+            start = hole.end
+        if start < end:
+            yield Span(start, end)

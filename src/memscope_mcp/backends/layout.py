@@ -1,0 +1,133 @@
+"""Turns a Linux process's mappings, live or in a core, into regions and modules."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple, Protocol, TypeVar
+
+from memscope_mcp.backends.wine import windows_modules
+from memscope_mcp.errors import MemscopeError
+from memscope_mcp.formats.elf import ElfImage
+from memscope_mcp.formats.image import Image
+from memscope_mcp.target import (
+    PAGE_SIZE,
+    MemoryType,
+    Module,
+    Protection,
+    Region,
+    Span,
+    State,
+    Target,
+    reader_at,
+)
+
+VDSO = "[vdso]"
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    protection: Protection
+    shared: bool
+    file_offset: int
+    inode: int
+    path: bytes
+
+    @property
+    def file_path(self) -> str:
+        return self.path.replace(b"\\012", b"\n").decode(errors="surrogateescape").removesuffix(" (deleted)")
+
+    @property
+    def anonymous(self) -> bool:
+        return not self.inode and not self.shared and not self.path.startswith((b"/", b"[v"))
+
+
+class Layout:
+    def __init__(self, mappings: list[Mapping], target: Target) -> None:
+        self.mappings = mappings
+        self._code_files = {row.inode for row in self.mappings if row.protection >= Protection.PAGE_EXECUTE}
+        self.modules: list[Module] = []
+        for mapping in self.mappings:
+            taken = self.modules and mapping.start < self.modules[-1].end_exclusive
+            if not taken and (module := self._module_at(mapping, target)):
+                self.modules.append(module)
+        self.windows_modules = self._windows_modules(target)
+        self.modules = sorted([*self.modules, *self.windows_modules], key=lambda module: module.base)
+        self.regions = list(self._regions())
+
+    def _windows_modules(self, target: Target) -> list[Module]:
+        """Each with the path of its file on this machine, where a mapping shows that."""
+        heads = {row.start: row for row in self.mappings if row.inode and not row.file_offset}
+        modules = windows_modules(target, (start for start, row in heads.items() if row.path.endswith(b"/ntdll.dll")))
+        # Older versions of Wine make some DLLs of ELF libraries, which are listed already.
+        extents = [Span(module.base, module.end_exclusive) for module in self.modules]
+        return [
+            replace(module, path=heads[module.base].file_path) if module.base in heads else module
+            for module in modules
+            if not any(overlapping(extents, Span(module.base, module.end_exclusive)))
+        ]
+
+    def _module_at(self, first: Mapping, target: Target) -> Module | None:
+        from_file = first.inode and (first.path.startswith(b"/dev/shm/") or not first.path.startswith(b"/dev/"))
+        if first.file_offset or first.shared or not (from_file or first.path == VDSO.encode()):
+            return None
+        path = first.file_path
+        module = Module("linux-vdso.so.1" if path == VDSO else path.rpartition("/")[2], first.start, 0, path)
+        if not (elf := self._headers(first, module, target)):
+            return None
+        # A program may map an ELF file only to read it. A loaded one has its segments in place, and code.
+        runs = False
+        for load in elf.loads:
+            address = first.start + load.address - elf.link_base
+            for mapping in overlapping(self.mappings, Span(address, address + min(1, load.file_size))):
+                if mapping.inode == first.inode and mapping.file_offset + address - mapping.start != load.file_offset:
+                    return None
+                runs |= mapping.protection >= Protection.PAGE_EXECUTE
+        if not runs and any(load.executable for load in elf.loads):
+            return None
+        return replace(module, size=-(-elf.memory_size // PAGE_SIZE) * PAGE_SIZE)
+
+    def _headers(self, first: Mapping, module: Module, target: Target) -> ElfImage | None:
+        with suppress(MemscopeError):
+            return ElfImage(Image(reader_at(target, first.start), first.end - first.start), first.start)
+        # A program that has wiped its headers in memory is a module all the same.
+        for file in target.module_files(module) if first.inode in self._code_files else ():
+            with suppress(MemscopeError, OSError):
+                if os.fstat(file.fileno()).st_ino == first.inode:
+                    return ElfImage(Image.of_file(file), first.start)
+        return None
+
+    def _regions(self) -> Iterator[Region]:
+        extents = [Span(module.base, module.end_exclusive) for module in self.modules]
+        for mapping in self.mappings:
+            start, end, protection = mapping[:3]
+            state = State.RESERVE if protection is Protection.PAGE_NOACCESS else State.COMMIT
+            # A module's .bss is anonymous memory, which the kernel may have joined to whatever follows it.
+            kind = MemoryType.PRIVATE if mapping.anonymous else MemoryType.MAPPED
+            for extent in overlapping(extents, Span(start, end)):
+                if start < extent.start:
+                    yield Region(start, start := extent.start, protection, kind, state)
+                if start < extent.end:
+                    yield Region(start, start := min(end, extent.end), protection, MemoryType.IMAGE, state)
+            if start < end:
+                yield Region(start, end, protection, kind, state)
+
+
+class _HasBounds(Protocol):
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+
+_Extent = TypeVar("_Extent", bound=_HasBounds)
+
+
+def overlapping(extents: Sequence[_Extent], span: Span) -> Iterator[_Extent]:
+    for index in range(bisect_right(extents, span.start, key=lambda extent: extent.end), len(extents)):
+        if max(extents[index].start, span.start) >= span.end:
+            return
+        yield extents[index]

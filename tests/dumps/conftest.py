@@ -1,0 +1,49 @@
+import ctypes
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support.child import ENGINE, WINDOWS, Child
+from tests.support.marks import needs_x64
+from tests.support.workloads import Workloads
+
+
+@pytest.fixture(autouse=True, scope="module")
+def only_on_x64():
+    if needs_x64.args[0]:
+        pytest.skip(needs_x64.kwargs["reason"])
+
+
+@pytest.fixture(scope="module")
+def game():
+    """A child with a world, C++ objects, a second thread and pages of several kinds, that changes no more."""
+    with Child() as child:
+        child.engine = Workloads(child, ENGINE)
+        child.health, child.idle_stack = child.do("world", b=1), child.do("thread_stack")
+        child.block = child.repeat(bytes(range(1, 252)), 3 << 20)
+        child.protect(child.block + 4096, "r")
+        child.release(child.block + 8192)
+        yield child
+
+
+@pytest.fixture(scope="session")
+def foreign_dump():
+    """Has gdb, or Windows' own MiniDumpWriteDump, write one."""
+
+    def write(pid, path, *, full=True):
+        if not WINDOWS:
+            subprocess.run(["gcore", "-o", path, str(pid)], capture_output=True, check=True)
+            return Path(f"{path}.{pid}")
+        import msvcrt
+
+        kernel32, handle = ctypes.WinDLL("kernel32"), ctypes.c_void_p
+        kernel32.OpenProcess.restype = handle
+        process = handle(kernel32.OpenProcess(0x1FFFFF, False, pid))
+        with path.open("wb") as file:
+            arguments = (process, pid, handle(msvcrt.get_osfhandle(file.fileno())), 0x802 * full, None, None, None)
+            assert ctypes.WinDLL("dbghelp").MiniDumpWriteDump(*arguments)
+        kernel32.CloseHandle(process)
+        return path
+
+    return write

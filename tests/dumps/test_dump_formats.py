@@ -1,0 +1,117 @@
+import random
+import struct
+import time
+import tracemalloc
+from contextlib import closing, suppress
+
+import pytest
+
+from memscope_mcp.backends import open_dump
+from memscope_mcp.errors import MemscopeError
+from memscope_mcp.target import read_prefix
+from tests.support.child import PAGE
+from tests.support.client import addresses
+from tests.support.dump_files import BASE, core, minidump
+
+DATA = bytes(range(256)) * 16
+
+
+@pytest.mark.parametrize(
+    ("dump", "is_whole"),
+    [
+        (minidump([(BASE, DATA), (BASE + PAGE, DATA)], regions=[(BASE, 2 * PAGE)]), True),
+        (minidump([(BASE, DATA), (BASE + PAGE, DATA)], regions=[(BASE, 3 * PAGE)]), False),
+        (minidump([(BASE, DATA + DATA[:9]), (BASE + 256, DATA[:5]), (BASE + PAGE, DATA)], full=False), False),
+        (core([(BASE, DATA), (BASE + PAGE, DATA)]), True),
+        (core([(BASE, DATA), (BASE + PAGE, DATA)], sizes={BASE + PAGE: (PAGE, 1 << 40)}), False),
+    ],
+    ids=["minidump", "minidump that lacks a page", "partial minidump", "core", "core that lacks a tebibyte"],
+)
+def test_either_kind_on_either_host(shared_server, tmp_path, dump, is_whole):
+    (path := tmp_path / "dump").write_bytes(dump)
+    reply = shared_server.ok("attach", dump=str(path))
+    assert (reply["pid"], reply["process"] in ("gämé.exe", "game")) == (99, True)
+    assert shared_server.lua("return getThreads()[1].tid") == 7
+    found = shared_server.ok("scan", pattern="FE FF 00 01", scope={"kind": "process"})
+    assert addresses(found) == list(range(BASE + 254, BASE + 2 * PAGE - 2, 256))
+    assert found["status"]["read_gaps_detected"] is not is_whole
+    zeros = shared_server.lua("return scanValue(0)")
+    assert (zeros["count"], zeros["status"]["complete"]) == (0, is_whole)
+
+
+def test_ranges_that_begin_and_end_anywhere(shared_server, tmp_path):
+    ranges = [(BASE + 3, b"\1" * 18), (BASE + 0x7F5, b"abc" + struct.pack("<Q", BASE + 8) + b"d")]
+    (path := tmp_path / "dump").write_bytes(minidump(ranges, full=False))
+    shared_server.ok("attach", dump=str(path))
+    assert addresses(shared_server.ok("scan", pattern="61 62 63", scope={"kind": "process"})) == [BASE + 0x7F5]
+    assert shared_server.lua(f"return {{scanValue(0x01010101).count, scanPointerPaths({BASE + 8}).count}}") == [4, 0]
+
+
+def with_number(dump, offset, layout, number):
+    return dump[:offset] + struct.pack(layout, number) + dump[offset + struct.calcsize(layout) :]
+
+
+WHOLE = minidump([(BASE, DATA)])
+
+
+@pytest.mark.parametrize(
+    ("dump", "code", "cause"),
+    [
+        (minidump([], architecture=0), "UNSUPPORTED_TARGET", "32-bit"),
+        (minidump([], architecture=12), "UNSUPPORTED_TARGET", "another processor"),
+        (core([], word_size=1), "UNSUPPORTED_TARGET", "32-bit"),
+        (core([], machine=183), "UNSUPPORTED_TARGET", "another processor"),
+        (minidump([(BASE, DATA), (BASE + 8, DATA)]), "INVALID_FILE", "overlap"),
+        (minidump([(BASE, DATA), (BASE + 8, DATA)], full=False), "INVALID_FILE", "overlap"),
+        (minidump([], regions=[(BASE, 2 * PAGE), (BASE + PAGE, PAGE)]), "INVALID_FILE", "overlap"),
+        (core([(BASE, DATA), (BASE + 8, DATA)]), "INVALID_FILE", "overlap"),
+        (with_number(WHOLE, 8, "<I", 1 << 31), "INVALID_FILE", "streams"),
+        (with_number(WHOLE, len(WHOLE) - PAGE - 32, "<Q", 1 << 60), "INVALID_FILE", "ranges"),
+        (with_number(core([]), 96, "<Q", 1 << 60), "INVALID_FILE", "notes"),
+        (WHOLE[:20], "INVALID_FILE", "header"),
+        (b"PAGEDU64", "INVALID_FILE", "kernel"),
+    ],
+    ids=range(13),
+)
+def test_refusals(shared_server, tmp_path, dump, code, cause):
+    (path := tmp_path / "dump").write_bytes(dump)
+    assert cause in shared_server.fails(code, "attach", dump=str(path))["detail"]
+
+
+def test_mutations_of_our_own_dumps(server, tmp_path):
+    path = server.lua(f"return saveDump([[{tmp_path / 'own'}]]).path")
+    rng, outcomes = random.Random(1), set()
+    with open(path, "r+b", buffering=0) as file:  # noqa: PTH123
+        front = file.read(1 << 20)
+        # Half of the damage falls on the tables; the rest also on the first modules' headers.
+        places = [at for at in range(0, len(front), 4) if any(front[at : at + 4])]
+        tracemalloc.start()
+        for _ in range(150):
+            chosen = rng.sample(places[: rng.choice([30, 1500, 1500, 6000])], rng.choice([1, 3, 20]))
+            for at in chosen:
+                file.seek(at)
+                file.write(rng.choice([b"\xff" * 4, bytes(4), rng.randbytes(4), rng.randbytes(1), b"\xff\xff\xff\x7f"]))
+            started = time.process_time()
+            outcomes.add(outcome_of_opening(tmp_path / "own"))
+            assert time.process_time() - started < 20  # a cap against blowing up, not a measure of speed
+            for at in chosen:
+                file.seek(at)
+                file.write(front[at : at + 4])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 256 << 20
+    assert {"opened", "INVALID_FILE"} <= outcomes <= {"opened", "INVALID_FILE", "UNSUPPORTED_TARGET"}
+
+
+def outcome_of_opening(path):
+    try:
+        target = open_dump(path, ())
+    except MemscopeError as error:
+        return error.error
+    with closing(target), suppress(MemscopeError):
+        reached = 0
+        for region in target.regions():
+            assert reached <= region.start < (reached := region.end)
+            assert not region.readable or len(read_prefix(target, region.end - 1, 1)) == 1
+        return "opened"
+    return "failed later"

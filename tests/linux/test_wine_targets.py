@@ -1,0 +1,120 @@
+"""A Windows program under Wine, seen from Linux."""
+
+import json
+import os
+import struct
+import subprocess
+import time
+from contextlib import contextmanager
+
+import pytest
+
+from devtools import wine
+from tests.support.child import PROGRAMS, Child, copy_as
+from tests.support.marks import needs_x64
+from tests.support.workloads import Workloads, events
+
+pytestmark = needs_x64
+BUILT = PROGRAMS.with_name("win32")
+SURVEY = """local found = {}
+for _, module in ipairs(getModules()) do
+  if readBytesHex(module.base, 2) == "4D 5A" then
+    local count, sum = 0, 0
+    for _, row in ipairs(findSymbols(module.name .. "!*", 100000)) do
+      if row.kind == "export" then count, sum = count + 1, sum + row.address - module.base end
+    end
+    found[module.name] = {module.base, module.size, count, sum}
+  end
+end
+return {found, getAddress("kernel32!HeapAlloc"), getAddress("ntdll!NtClose")}"""
+
+
+@contextmanager
+def under_wine(program):
+    environment = wine.environment(wine.LINUX_TESTS_PREFIX)
+    wine.wake(environment)
+    with Child(program, wine.launcher(), environment) as child:
+        child.windows_pid, child.pid = child.pid, child.process.pid
+        child.engine = Workloads(child, wine.windows_path(BUILT / "engine.dll"))
+        child.health = child.do("world", b=1)
+        yield child
+
+
+@pytest.fixture(scope="module")
+def game(tmp_path_factory):
+    program = copy_as(BUILT / "target.exe", tmp_path_factory.mktemp("é games") / f"My Long Gäme-{os.getpid()}.exe")
+    with under_wine(program) as child:
+        yield child
+
+
+@pytest.fixture
+def server(shared_server, game):
+    assert shared_server.ok("attach", process_name=game.name.upper())["pid"] == game.pid
+    return shared_server
+
+
+def on_windows(tmp_path, script, *target):
+    (path := tmp_path / "script.lua").write_text(script)
+    command = [*wine.python(), "-m", "memscope_mcp", "run", *target, wine.windows_path(path)]
+    environment = {**wine.environment(wine.LINUX_TESTS_PREFIX), "MEMSCOPE_HOME": wine.windows_path(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, input=b"")
+    return json.loads(done.stdout)["results"]["return"]
+
+
+def test_both_servers_see_the_same_modules_and_open_each_others_dumps(shared_server, tmp_path):
+    with under_wine(copy_as(BUILT / "target.exe", tmp_path / f"Gäme of long name {os.getpid()}.exe")) as game:
+        shared_server.ok("attach", pid=game.pid)
+        compare_servers(shared_server, game, tmp_path)
+
+
+def compare_servers(server, game, tmp_path):
+    (row,) = server.ok("processes", filter=game.name)["processes"]
+    assert (row["name"], row["path"]) == (game.name, str(game.path))
+    seen = server.lua(SURVEY)
+    assert {game.name, "engine.dll", "ntdll.dll", "kernel32.dll"} <= seen[0].keys()
+    assert server.lua("return getModuleBase('libc')")
+    core, minidump = server.lua(f"return saveDump([[{tmp_path / 'core'}]]).path"), tmp_path / "minidump"
+    script = f"""local function survey() {SURVEY} end
+        local live = survey()
+        assert(saveDump([[{wine.windows_path(minidump)}]]))
+        assert(openDump([[{wine.windows_path(core)}]]))
+        return {{live, survey(), readInteger({game.health})}}"""
+    assert on_windows(tmp_path, script, "--pid", str(game.windows_pid)) == [seen, seen, 731]
+    assert server.ok("attach", dump=str(minidump))["process"] == game.name
+    assert (server.lua(SURVEY), server.read(game.health, "int32")) == (seen, 731)
+
+
+def test_reads_scans_paths_and_freezes(server, game):
+    marker = game.do("own_marker")
+    offset = marker - server.lua(f"return getModuleBase('{game.name}')")
+    assert server.read(f'"{game.name}"+{offset:X}', "uint8") == 0xD1
+    scope = {"kind": "modules", "names": [game.name], "filters": {"sections": [".data"]}}
+    assert server.ok("scan", pattern="D1 7A 93 E5", scope=scope, mode="first")["match"]["address"] == f"0x{marker:X}"
+    path = server.lua(f"return scanPointerPaths({game.health}).sample[1].path")
+    assert path.endswith("]+0x150]+0x18]+0x1C")
+    server.lua(f"freezeValue('{path}', 'int32', 999)")
+    game.poke(game.health, bytes(4))
+    give_up = time.monotonic() + 10
+    while game.peek(game.health, 4) != struct.pack("<i", 999):
+        assert time.monotonic() < give_up
+    assert (server.lua("return undoChanges().restored"), server.read(path, "int32")) == (1, 731)
+
+
+def test_analysis(server, game):
+    enemy = game.engine.held_by("first_enemy")
+    watch = server.lua(f"return watchMemory({enemy + 8}, 4)")
+    game.engine.run("fight", 1)
+    (row,) = events(server, watch)
+    assert (row["at"], server.lua(f"return getClassName({enemy})")) == (
+        "engine.dll!{game::Actor::hurt(int)}",
+        "game::Enemy",
+    )
+    assert len(server.lua(f"return findXrefs({row['address']})")) == 2
+
+
+def test_calls_and_hooks_are_refused_with_the_reason(server, game):
+    before = game.peek(function := game.own_symbol("add_numbers"), 16)
+    for call in (f"callFunction({function})", f"traceFunction({function})"):
+        assert "Wine" in server.lua_failure("UNSUPPORTED_TARGET", call)["detail"]
+    assert "Wine" in server.ok("lua", script="createRingBuffer()")["warnings"]["reasons"][0]
+    assert (game.peek(function, 16), game.do("call", function, 2)) == (before, 4)
