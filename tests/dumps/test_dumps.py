@@ -112,7 +112,7 @@ def test_saving_never_replaces_and_leaves_nothing_half_done(server, child, tmp_p
     child.repeat(b"\1", 512 * MIB)
     server.fails("TIMEOUT", "lua", script=f"saveDump([[{tmp_path / 'late'}]])", timeout=0.1)
     assert child.map()
-    server.lua("return")  # a slow stop is answered for before it has ended
+    server.lua("return")  # on a busy machine the timeout is answered before the save has ended
     assert ([path.name for path in tmp_path.iterdir()], taken.read_text()) == (["taken"], "mine")
 
 

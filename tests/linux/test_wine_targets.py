@@ -80,6 +80,7 @@ def compare_servers(server, game, tmp_path):
         assert(openDump([[{wine.windows_path(core)}]]))
         return {{live, survey(), readInteger({game.health})}}"""
     assert on_windows(tmp_path, script, "--pid", str(game.windows_pid)) == [seen, seen, 731]
+    assert minidump.stat().st_mode & 0o677 == 0o600  # as Wine renders its permissions
     assert server.ok("attach", dump=str(minidump))["process"] == game.name
     assert (server.lua(SURVEY), server.read(game.health, "int32")) == (seen, 731)
 

@@ -117,8 +117,10 @@ _PROTOTYPES: dict[str, dict[str, tuple[Any, ...]]] = {  # the result's type come
     "advapi32": {
         "AdjustTokenPrivileges": (INT, PTR, INT, PTR, DWORD, PTR, PTR),
         "CloseServiceHandle": (INT, PTR),
+        "ConvertSidToStringSidW": (INT, PTR, PTR),
         "ConvertStringSecurityDescriptorToSecurityDescriptorW": (INT, c_wchar_p, DWORD, PTR, PTR),
         "EnumServicesStatusExW": (INT, PTR, INT, DWORD, DWORD, PTR, DWORD, PTR, PTR, PTR, PTR),
+        "GetTokenInformation": (INT, PTR, INT, PTR, DWORD, PTR),
         "LookupPrivilegeValueW": (INT, PTR, c_wchar_p, PTR),
         "OpenProcessToken": (INT, PTR, DWORD, PTR),
         "OpenSCManagerW": (PTR, PTR, PTR, DWORD),

@@ -9,13 +9,11 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from ctypes import byref, c_void_p
 from typing import BinaryIO
 
 from memscope_mcp.backends.dump import minidump
 from memscope_mcp.backends.dump.copying import SPARE_PIECES, Copier
 from memscope_mcp.backends.dump.minidump import Stream
-from memscope_mcp.backends.windows.api import Win32
 from memscope_mcp.backends.windows.freeze import FrozenThread
 from memscope_mcp.backends.windows.threads import WindowsThreads
 from memscope_mcp.cancel import Token
@@ -27,17 +25,7 @@ from memscope_mcp.target import PAGE_SIZE, Module, Region, State, Target, read_p
 _VERSION, _WITH_MEMORY_INFO = 0xA793, 0x800
 _WORKSTATION, _WINDOWS_NT = 1, 2
 _STREAM_COUNT = 6
-_OWNER_AND_SYSTEM_ONLY = "D:P(A;;FA;;;S-1-3-4)(A;;FA;;;SY)"
-_PROTECTED_DACL = 0x80000004
 _TYPE_CODES = {kind: code for code, kind in minidump.MEMORY_TYPES.items()}
-
-
-def keep_private(win32: Win32, path: str) -> None:
-    """A new file has its folder's permissions. A file system that has none refuses, and then there is no more to do."""
-    descriptor = c_void_p()
-    if win32.ConvertStringSecurityDescriptorToSecurityDescriptorW(_OWNER_AND_SYSTEM_ONLY, 1, byref(descriptor), None):
-        win32.SetFileSecurityW(path, _PROTECTED_DACL, descriptor)
-        win32.LocalFree(descriptor)
 
 
 class MinidumpWriter:

@@ -13,6 +13,7 @@ from memscope_mcp.backends.windows.control import WindowsControl
 from memscope_mcp.backends.windows.freeze import frozen
 from memscope_mcp.backends.windows.handle import EXIT_GRACE_MS, ProcessHandle
 from memscope_mcp.backends.windows.peb import Peb
+from memscope_mcp.backends.windows.permissions import keep_private
 from memscope_mcp.backends.windows.threads import WindowsThreads
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
@@ -145,7 +146,7 @@ class WindowsTarget:
         return None
 
     def write_dump(self, file: BinaryIO, libraries: Libraries, token: Token) -> int:
-        from memscope_mcp.backends.windows.minidump_writer import MinidumpWriter, keep_private  # not for start-up
+        from memscope_mcp.backends.windows.minidump_writer import MinidumpWriter  # start-up need not wait for it
 
         keep_private(self._handle.win32, file.name)
         threads = WindowsThreads(self._handle.win32)
