@@ -95,8 +95,7 @@ def check_name(name: str) -> str:
 @contextmanager
 def written_atomically(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
     """A private file that gets its name only once it is whole and on disk. Raises OSError."""
-    make_private_folder(path.parent)
-    stage = path.with_name(f".{secrets.token_hex(6)}.tmp")
+    stage = path.with_name(f"unfinished-{secrets.token_hex(6)}.tmp")
     try:
         with open(stage, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             yield file

@@ -153,7 +153,7 @@ class Identity(NamedTuple):
 
 class Dump(NamedTuple):
     path: Path
-    problems: list[str]
+    notes: list[str]  # how the program crashed, and what the dump lacks
 
 
 class SocketEnd(NamedTuple):

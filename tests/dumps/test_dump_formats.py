@@ -47,6 +47,14 @@ def test_ranges_that_begin_and_end_anywhere(shared_server, tmp_path):
     assert shared_server.lua(f"return {{scanValue(0x01010101).count, scanPointerPaths({BASE + 8}).count}}") == [4, 0]
 
 
+def test_a_crash_is_named(shared_server, tmp_path):
+    for index, (dump, cause) in enumerate(
+        [(minidump([], exception=(0xC0000005, BASE)), "exception 0xC0000005"), (core([], signal=11), "SIGSEGV")]
+    ):
+        (path := tmp_path / str(index)).write_bytes(dump)
+        assert f"Thread 7 had {cause} at 0x10000." in shared_server.ok("attach", dump=str(path))["note"]
+
+
 def with_number(dump, offset, layout, number):
     return dump[:offset] + struct.pack(layout, number) + dump[offset + struct.calcsize(layout) :]
 
@@ -59,6 +67,12 @@ WHOLE = minidump([(BASE, DATA)])
     [
         (minidump([], architecture=0), "UNSUPPORTED_TARGET", "32-bit"),
         (minidump([], architecture=12), "UNSUPPORTED_TARGET", "another processor"),
+        (minidump([], system=0x8201), "UNSUPPORTED_TARGET", "another system"),
+        (
+            with_number(core([(BASE, DATA), (BASE + PAGE, DATA[:1])], sizes={BASE + PAGE: (PAGE, PAGE)}), 184, "<Q", 0),
+            "INVALID_FILE",
+            "more memory",
+        ),
         (core([], word_size=1), "UNSUPPORTED_TARGET", "32-bit"),
         (core([], machine=183), "UNSUPPORTED_TARGET", "another processor"),
         (minidump([(BASE, DATA), (BASE + 8, DATA)]), "INVALID_FILE", "overlap"),
@@ -71,7 +85,7 @@ WHOLE = minidump([(BASE, DATA)])
         (WHOLE[:20], "INVALID_FILE", "header"),
         (b"PAGEDU64", "INVALID_FILE", "kernel"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_refusals(shared_server, tmp_path, dump, code, cause):
     (path := tmp_path / "dump").write_bytes(dump)
@@ -93,7 +107,7 @@ def test_mutations_of_our_own_dumps(server, tmp_path):
                 file.write(rng.choice([b"\xff" * 4, bytes(4), rng.randbytes(4), rng.randbytes(1), b"\xff\xff\xff\x7f"]))
             started = time.process_time()
             outcomes.add(outcome_of_opening(tmp_path / "own"))
-            assert time.process_time() - started < 20  # a cap against blowing up, not a measure of speed
+            assert time.process_time() - started < 10  # a cap against blowing up, not a measure of speed
             for at in chosen:
                 file.seek(at)
                 file.write(front[at : at + 4])

@@ -48,7 +48,7 @@ def live(shared_server, game):
 @pytest.fixture(scope="module")
 def ours(shared_server, game, live, tmp_path_factory):
     shared_server.ok("attach", pid=game.pid)
-    return save(shared_server, tmp_path_factory.mktemp("dumps") / "é 测试" / "my dump.dmp")
+    return save(shared_server, tmp_path_factory.mktemp("dumps") / "my dump é 测试.dmp")
 
 
 def test_our_dump_answers_as_the_process_did(shared_server, game, live, ours):
@@ -101,14 +101,14 @@ def test_a_dump_can_only_be_read_and_is_not_its_pid(shared_server, game, ours, t
     ):
         server.lua_failure("READ_ONLY", call.replace("(F", f"({function}"))
     server.lua_failure("READ_ONLY", f"saveDump([[{tmp_path / 'again'}]])")
-    reply = server.ok("lua", script="return getEnvironment(), getProcessInfo().command_line")
+    reply = server.ok("lua", script=f"return getEnvironment(), getProcessInfo({game.pid}).command_line")
     assert (reply["results"]["return"], list(tmp_path.iterdir())) == ([[], None], [])
 
 
 def test_saving_never_replaces_and_leaves_nothing_half_done(server, child, tmp_path):
     (taken := tmp_path / "taken").write_text("mine")
     assert "exists" in server.lua_failure("STORAGE_FAILED", f"saveDump([[{taken}]])")["detail"]
-    server.lua_failure("STORAGE_FAILED", f"saveDump([[{taken / 'below'}]])")
+    server.lua_failure("STORAGE_FAILED", f"saveDump([[{tmp_path / 'typo' / 'below'}]])")
     child.repeat(b"\1", 512 * MIB)
     server.fails("TIMEOUT", "lua", script=f"saveDump([[{tmp_path / 'late'}]])", timeout=0.1)
     assert child.map()
@@ -182,9 +182,13 @@ def test_what_a_partial_dump_lacks_is_a_gap(shared_server, foreign_dump, tmp_pat
     assert (found["count"], found["observation"]) == (0, "partial_traversal")
     if not WINDOWS:
         assert ENGINE.name in reply["note"]
+        subprocess.run(["objcopy", "--only-keep-debug", ENGINE, library], check=True)  # the same id, and no code
+        assert ENGINE.name in shared_server.ok("attach", dump=str(dump))["note"]
         shutil.copy(ENGINE, library)
-        assert "note" not in shared_server.ok("attach", dump=str(dump))
+        assert ENGINE.name not in shared_server.ok("attach", dump=str(dump))["note"]
         assert bytes.fromhex(shared_server.read(function, "bytes[16]")) == code
+        shutil.copy(REBUILT, library)
+        assert "has changed" in shared_server.fails("TARGET_EXITED", "read", address=function, type_name="u8")["detail"]
 
 
 def test_wrong_files_are_refused_and_the_old_target_stays(server, child, ours, tmp_path):

@@ -80,7 +80,7 @@ def compare_servers(server, game, tmp_path):
         assert(openDump([[{wine.windows_path(core)}]]))
         return {{live, survey(), readInteger({game.health})}}"""
     assert on_windows(tmp_path, script, "--pid", str(game.windows_pid)) == [seen, seen, 731]
-    assert minidump.stat().st_mode & 0o677 == 0o600  # as Wine renders its permissions
+    assert minidump.stat().st_mode & 0o007 == 0  # Wine gives the user's rights to the user's group too
     assert server.ok("attach", dump=str(minidump))["process"] == game.name
     assert (server.lua(SURVEY), server.read(game.health, "int32")) == (seen, 731)
 

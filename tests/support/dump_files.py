@@ -5,9 +5,9 @@ import struct
 BASE, MODULE, STACK = 0x10000, 0x400000, 0x7000000
 
 
-def minidump(ranges, *, architecture=9, full=True, regions=None):
+def minidump(ranges, *, architecture=9, full=True, regions=None, system=2, exception=None):
     """`ranges` pairs addresses with bytes. It has the module game.exe and the thread 7, of the process 99."""
-    data, directory = bytearray(32 + 12 * 6), []
+    data, directory = bytearray(32 + 12 * 7), []
 
     def place(blob):
         data.extend(blob)
@@ -17,7 +17,9 @@ def minidump(ranges, *, architecture=9, full=True, regions=None):
         directory.append(struct.pack("<III", kind, len(blob), place(blob)))
 
     path = "C:\\Games\\gämé.exe".encode("utf-16-le")
-    stream(7, struct.pack("<H54x", architecture))
+    stream(7, struct.pack("<H18xI32x", architecture, system))
+    if exception:
+        stream(6, struct.pack("<I4xI12xQ136x", 7, *exception))
     stream(15, struct.pack("<III12x", 24, 1, 99))
     stream(4, struct.pack("<IQIIII84x", 1, MODULE, 0x2000, 0, 0, place(struct.pack("<I", len(path)) + path)))
     stream(3, struct.pack("<I4IQQII8x", 1, 7, 0, 0, 0, 0, STACK, 0x1000, 0))
@@ -35,13 +37,15 @@ def minidump(ranges, *, architecture=9, full=True, regions=None):
     return head + bytes(data[len(head) :])
 
 
-def core(ranges, *, machine=62, word_size=2, sizes=None):
+def core(ranges, *, machine=62, word_size=2, sizes=None, signal=0):
     """`sizes` may claim more for a range than its bytes, in the file and in memory."""
 
     def note(kind, blob):
         return struct.pack("<III8s", 5, len(blob), kind, b"CORE") + blob
 
-    notes = note(3, struct.pack("<24xI12x16s80x", 99, b"game")) + note(1, struct.pack("<32xI300x", 7))
+    notes = note(3, struct.pack("<24xI12x16s80x", 99, b"game")) + note(
+        1, struct.pack("<12xH18xI204xQ88x", signal, 7, BASE)
+    )
     offset = 64 + 56 * (1 + len(ranges))
     rows = [struct.pack("<II6Q", 4, 0, offset, 0, 0, len(notes), 0, 4)]
     offset += len(notes)

@@ -60,7 +60,9 @@ class Layout:
     def _windows_modules(self, target: Target) -> list[Module]:
         """Each with the path of its file on this machine, where a mapping shows that."""
         heads = {row.start: row for row in self.mappings if row.inode and not row.file_offset}
-        modules = windows_modules(target, (start for start, row in heads.items() if row.path.endswith(b"/ntdll.dll")))
+        modules = windows_modules(
+            target, (start for start, row in heads.items() if row.file_path.endswith("/ntdll.dll"))
+        )
         # Older versions of Wine make some DLLs of ELF libraries, which are listed already.
         extents = [Span(module.base, module.end_exclusive) for module in self.modules]
         return [

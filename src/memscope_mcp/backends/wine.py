@@ -3,22 +3,24 @@
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from memscope_mcp.errors import MemscopeError
-from memscope_mcp.formats.image import Image
+from memscope_mcp.formats.image import Image, malformed
 from memscope_mcp.formats.pe import PeImage
 from memscope_mcp.target import PAGE_SIZE, USER_SPACE_END, Module, Target, cached_reader
 
 _ENTRY = "<QQ32xQ8xI4xH6xQH6xQ"  # LDR_DATA_TABLE_ENTRY: next, previous, base, size, path, name
-_MOST_MODULES, _LARGEST_DATA = 4096, 1 << 20
+_MOST_MODULES, _LARGEST_DATA = 4096, 128 << 10
+_MOST_TRIES, _MOST_HEADS = 3, 16
 
 
 def windows_modules(target: Target, ntdll_bases: Iterable[int]) -> list[Module]:
     """In load order, the program first. The list's head is a variable of ntdll, which only its links give away."""
     memory = Image(cached_reader(target), USER_SPACE_END)
-    for base in ntdll_bases:
+    for base in islice(ntdll_bases, _MOST_TRIES):
         with suppress(MemscopeError):
-            for head in _list_heads(memory, base):
+            for head in islice(_list_heads(memory, base), _MOST_HEADS):
                 with suppress(MemscopeError):
                     modules = list(_entries(memory, head))
                     if any(module.base == base for module in modules):
@@ -29,7 +31,7 @@ def windows_modules(target: Target, ntdll_bases: Iterable[int]) -> list[Module]:
 def _list_heads(memory: Image, ntdll: int) -> Iterator[int]:
     image = PeImage(Image(lambda offset, size: memory.bytes_at(ntdll + offset, size), 1 << 32))
     access = image.section_access()
-    for _, offset, size in (row for row in image.sections() if access.get(row.offset, (False, False))[1]):
+    for _, offset, size in [row for row in image.sections() if access[row.offset][1]][:_MOST_TRIES]:
         data = memory.bytes_at(ntdll + offset, min(size, _LARGEST_DATA) // 8 * 8)
         for index, (first,) in enumerate(struct.iter_unpack("<Q", data)):
             with suppress(MemscopeError):
@@ -44,7 +46,7 @@ def _entries(memory: Image, head: int) -> Iterator[Module]:
             return
         link, _, base, size, path_size, path, name_size, name = memory.record(_ENTRY, link)
         if not size or base % PAGE_SIZE or base + size > USER_SPACE_END:
-            return
+            raise malformed("this is another list")
         texts = (
             memory.bytes_at(*place).decode("utf-16-le", errors="replace")
             for place in ((name, name_size), (path, path_size))

@@ -38,8 +38,8 @@ def run_script(
         def attach_and_run() -> dict[str, Any]:
             source = read_script(script)
             lease = app.session.attach(name, pid) if dump is None else app.attach_dump(dump)
-            for problem in lease.target.dump.problems if lease.target.dump else ():
-                print(problem, file=sys.stderr)
+            for note in lease.target.dump.notes if lease.target.dump else ():
+                print(note, file=sys.stderr)
             return app.engine.execute(source, token, name=script.name, args=args, timeout=timeout)
 
         future = app.thread.submit(attach_and_run)

@@ -9,7 +9,7 @@ from memscope_mcp.formats.unwind import EhFrame
 
 MAGIC = b"\x7fELF"
 _HEADER = "<4sBB10xHH12xQQ6xHHHHH"
-_HEADER_SIZE, _SEGMENT_SIZE = 64, 56
+_HEADER_SIZE, _SEGMENT_SIZE, _MOST_SEGMENTS = 64, 56, 256
 _PT_LOAD, _PT_DYNAMIC, _PT_NOTE, _PT_GNU_EH_FRAME = 1, 2, 4, 0x6474E550
 _DT_PLTRELSZ, _DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_RELA, _DT_RELASZ, _DT_STRSZ, _DT_JMPREL = 2, 4, 5, 6, 7, 8, 10, 23
 _DT_DEBUG, _DT_GNU_HASH, _DT_VERSYM = 21, 0x6FFFFEF5, 0x6FFFFFF0
@@ -84,6 +84,8 @@ class ElfImage:
         magic, word_size, byte_order, _, _, table, _, _, count, *_ = image.record(_HEADER, 0)
         if (magic, word_size, byte_order) != (MAGIC, 2, 1):
             raise malformed("there is no 64-bit little-endian ELF header")
+        if count > _MOST_SEGMENTS:
+            raise malformed(f"it claims {count} segments")
         self._segment_table = (table, count * _SEGMENT_SIZE)
         self._segments = [Segment(*row) for row in image.table("<IIQQ8xQQ8x", table, count)]
         self.loads = [segment for segment in self._segments if segment.type == _PT_LOAD]

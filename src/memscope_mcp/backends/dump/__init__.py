@@ -29,6 +29,9 @@ def open_dump(path: Path, search_path: tuple[Path, ...]) -> Target:
             )
             raise MemscopeError(Code.INVALID_FILE, "it is a dump of the kernel" if magic == b"PAGE" else cause)
         (minidump if magic == minidump.MAGIC else core).load(file, target)
+        if (target.allowance or 0) < 0:
+            raise MemscopeError(Code.INVALID_FILE, "its modules' headers are absurdly large")
+        target.allowance = None
     except MemscopeError as error:
         target.close()
         code = Code.INVALID_FILE if error.error is Code.INVALID_IMAGE else error.error

@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
+from memscope_mcp.address import hex_address
 from memscope_mcp.backends.dump.file import MOST_ROWS, DumpFile, damaged
 from memscope_mcp.backends.dump.target import DumpTarget, Segment, refuse_overlaps, without
 from memscope_mcp.backends.layout import VDSO, Layout, Mapping, overlapping
@@ -42,7 +43,8 @@ PROTECTIONS = (  # by a segment's flags: 4 is read, 2 write and 1 execute
     ),
 )
 _AT_PHDR, _AT_SYSINFO_EHDR = 3, 33
-_RSP = 2 + 19  # in STATUS
+_RIP, _RSP = 2 + 16, 2 + 19  # in STATUS
+_FATAL_SIGNALS = {4: "SIGILL", 5: "SIGTRAP", 6: "SIGABRT", 7: "SIGBUS", 8: "SIGFPE", 11: "SIGSEGV", 31: "SIGSYS"}
 _LARGEST_NOTES = 256 << 20
 _MOST_MODULES, _MOST_NAMED = 4096, 5
 _COMM_LENGTH = 15
@@ -90,8 +92,14 @@ def load(file: DumpFile, target: DumpTarget) -> None:
     target.identity = Identity(process, programs[0].path if programs else None, 0)
     target.module_list = in_load_order(target, layout)
     target.platform = "windows" if layout.windows_modules else "linux"
+    if threads and (name := _FATAL_SIGNALS.get(int.from_bytes(statuses[0][12:14], "little"))):
+        target.dump.notes.append(f"Thread {threads[0][0]} had {name} at {hex_address(threads[0][_RIP])}.")
+    if any(note.owner == b"GDB" for note in notes):
+        target.dump.notes.append(
+            "gdb wrote it, which hides memory that was marked not to be dumped, even from scans' gaps."
+        )
     if not files:
-        target.dump.problems.append("The dump does not list its files, so it has no modules.")
+        target.dump.notes.append("The dump does not list its files, so it has no modules.")
 
 
 def _segments(file: DumpFile) -> tuple[list[_Load], list[Note]]:
@@ -180,25 +188,28 @@ def _with_contents(target: DumpTarget, files: list[Mapping], stored: Sequence[Sp
                         (part, mapping.file_offset + part.start - mapping.start)
                         for part in without([Span(*mapping[:2])], stored)
                     ]
-            if wanted and (source := _same_file(target, first.file_path, image.build_id())):
+            if wanted and (source := _same_file(target, first.file_path, image)):
                 segments += (Segment(*part, source, offset) for part, offset in wanted)
             elif wanted:
                 unmatched.append(first.file_path.rpartition("/")[2])
     target.add_segments(segments)
     if unmatched:
         names = ", ".join(unmatched[:_MOST_NAMED] + ["..."] * (len(unmatched) > _MOST_NAMED))
-        target.dump.problems.append(
+        target.dump.notes.append(
             f"The dump leaves out the code of {names}; put the files with the same build id beside it."
         )
     return list(by_start.values())
 
 
-def _same_file(target: DumpTarget, path: str, build_id: bytes) -> DumpFile | None:
+def _same_file(target: DumpTarget, path: str, loaded: ElfImage) -> DumpFile | None:
+    """A file of debug information has the same id, but other segments."""
+    build_id = loaded.build_id()
     for place in target.places_of(path) if build_id else ():
         with suppress(OSError, ValueError):
             file = DumpFile(place)
             with suppress(MemscopeError):
-                if ElfImage(Image(file.read, file.size), 0).build_id(in_file=True) == build_id:
+                stored = ElfImage(Image(file.read, file.size), 0)
+                if stored.build_id(in_file=True) == build_id and stored.loads == loaded.loads:
                     return file
             file.close()
     return None

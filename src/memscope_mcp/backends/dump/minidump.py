@@ -6,6 +6,7 @@ from enum import IntEnum
 from pathlib import PureWindowsPath
 from struct import calcsize
 
+from memscope_mcp.address import hex_address
 from memscope_mcp.backends.dump.file import MOST_ROWS, DumpFile, damaged
 from memscope_mcp.backends.dump.target import DumpTarget, Segment, refuse_overlaps
 from memscope_mcp.errors import Code, MemscopeError
@@ -36,6 +37,7 @@ MEM_COMMIT, MEM_RESERVE = 0x1000, 0x2000
 MEMORY_TYPES = {0x1000000: MemoryType.IMAGE, 0x40000: MemoryType.MAPPED, 0x20000: MemoryType.PRIVATE}
 _MOST_STREAMS, _MOST_MODULES, _MOST_THREADS, _MOST_SECTIONS = 4096, 8192, 1 << 16, 96
 _LONGEST_PATH, _LARGEST_REPEAT = 2048, 16 << 20
+_FIRST_OTHER_SYSTEM = 0x8000
 _SECTION_PROTECTIONS = {  # by whether it is executable, and writable
     (False, False): Protection.PAGE_READONLY,
     (False, True): Protection.PAGE_READWRITE,
@@ -45,7 +47,7 @@ _SECTION_PROTECTIONS = {  # by whether it is executable, and writable
 
 
 class Stream(IntEnum):
-    THREADS, MODULES, MEMORY, SYSTEM, MEMORY_64, MISCELLANY, MEMORY_INFO = 3, 4, 5, 7, 9, 15, 16
+    THREADS, MODULES, MEMORY, EXCEPTION, SYSTEM, MEMORY_64, MISCELLANY, MEMORY_INFO = 3, 4, 5, 6, 7, 9, 15, 16
 
 
 def load(file: DumpFile, target: DumpTarget) -> None:
@@ -62,6 +64,11 @@ def load(file: DumpFile, target: DumpTarget) -> None:
     if system[0] != ARCHITECTURE_X64:
         kind = "a 32-bit process" if system[0] == 0 else f"a process on another processor (architecture {system[0]})"
         raise MemscopeError(Code.UNSUPPORTED_TARGET, f"it is of {kind}; x64 is supported")
+    if system[1] >= _FIRST_OTHER_SYSTEM:
+        raise MemscopeError(Code.UNSUPPORTED_TARGET, "it is Breakpad's or Crashpad's, from another system than Windows")
+    if Stream.EXCEPTION in streams and (exception := file.record("<I4xI12xQ", streams[Stream.EXCEPTION][0])):
+        tid, code, address = exception
+        target.dump.notes.append(f"Thread {tid} had exception {hex_address(code)} at {hex_address(address)}.")
     reader = _Reader(file, streams)
     target.platform = "windows"
     target.add_segments(reader.whole_ranges() if Stream.MEMORY_64 in streams else reader.small_ranges())
@@ -84,9 +91,7 @@ def load(file: DumpFile, target: DumpTarget) -> None:
     modules = sorted(target.module_list, key=lambda module: module.base)
     regions = [region for module in modules for region in _module_regions(target, module)]
     target.describe_memory(regions, rest_is_free=bool(flags & WITH_FULL_MEMORY) and not file.is_cut)
-    target.dump.problems.append(
-        "The dump does not describe its memory, so all of it outside modules counts as writable."
-    )
+    target.dump.notes.append("The dump does not describe its memory, so all of it outside modules counts as writable.")
 
 
 class _Reader:

@@ -36,6 +36,7 @@ from memscope_mcp.target import (
     reader_at,
 )
 
+_READ_WHILE_OPENING, _COST_OF_A_READ = 256 << 20, 1024
 _SMALLEST_HOLE = 256 << 10
 _PEB_IN_TEB, _API_SETS_IN_PEB = 0x60, 0x68
 
@@ -60,6 +61,7 @@ class DumpTarget:
         self.thread_list: list[Thread] = []
         self.stack_list: list[Span] = []
         self.first_teb = 0
+        self.allowance: int | None = _READ_WHILE_OPENING  # modules' headers can be made to cost any amount
         self._files = [file]
         self._search_path = (file.path.parent, *search_path)
         self._segments: list[Segment] = []
@@ -74,6 +76,8 @@ class DumpTarget:
                 self._files += [] if file is self._files[-1] or file in self._files else [file]
         self._segments.sort(key=lambda segment: segment.start)
         refuse_overlaps([Span(row.start, row.end) for row in self._segments], "ranges of memory")
+        if sum(row.end - row.start for row in self._segments if row.file is self._files[0]) > self._files[0].size:
+            raise damaged("it claims more memory than it has bytes")
 
     def describe_memory(self, described: Sequence[Region], *, rest_is_free: bool) -> None:
         """What is described but not stored is missing. What is stored but not described counts as writable."""
@@ -94,7 +98,7 @@ class DumpTarget:
             regions += (Region(*part, Protection.PAGE_NOACCESS, MemoryType.PRIVATE, State.UNKNOWN) for part in unknown)
         self._regions = sorted(regions)
         if self._files[0].is_cut:
-            self.dump.problems.append("The dump is cut short, so some of it is missing.")
+            self.dump.notes.append("The dump is cut short, so memory, and even whole modules, are missing.")
 
     def places_of(self, path: str) -> Iterator[Path]:
         """Where a file that the process had may be on this machine. A dump never leads to a network share."""
@@ -108,11 +112,17 @@ class DumpTarget:
 
     def read_into(self, address: int, buffer: memoryview) -> int:
         self._check_alive()
+        if (allowance := self.allowance) is not None:
+            self.allowance = allowance - len(buffer) - _COST_OF_A_READ
+            if allowance < 0:
+                return 0
         done = 0
         for index in range(bisect_right(self._segments, address, key=lambda row: row.end), len(self._segments)):
             start, end, file, offset = self._segments[index]
             if not start <= address + done < end or done == len(buffer):
                 break
+            if file is not self._files[0]:
+                _check_unchanged(file)
             done += file.read_into(offset + address + done - start, buffer[done : end - address])
         return done
 
@@ -180,8 +190,12 @@ class DumpTarget:
             file.close()
 
     def _check_alive(self) -> None:
-        if not self.alive():
-            raise MemscopeError(Code.TARGET_EXITED, f"The dump {self.dump.path} has changed. Attach again.")
+        _check_unchanged(self._files[0])
+
+
+def _check_unchanged(file: DumpFile) -> None:
+    if not file.is_unchanged():
+        raise MemscopeError(Code.TARGET_EXITED, f"{file.path} has changed since the dump was opened. Attach again.")
 
 
 def refuse_overlaps(rising: Sequence[Span | Region], what: str) -> None:

@@ -9,7 +9,7 @@ from memscope_mcp.backends.linux.maps import parse_maps
 from memscope_mcp.target import Process, Thread
 
 _COMM_LENGTH = 15
-_WINE = re.compile(r"wine(64)?(-preloader|-stable|-development)?")
+_WINE = re.compile(r"wine(64)?([-.][a-z]+)?")
 _KERNEL_THREAD = 0x200000
 
 

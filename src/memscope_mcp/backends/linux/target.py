@@ -48,7 +48,7 @@ class LinuxTarget:
     process_handle = dump = None
 
     def __init__(self, libc: Libc, identity: Identity, memory: int, *, writable: bool) -> None:
-        self.platform = "windows" if procfs.windows_program(identity.process.pid) else "linux"
+        self._is_under_wine = bool(procfs.windows_program(identity.process.pid))
         self.identity = identity
         self._libc = libc
         self._replacing = threading.Lock()
@@ -56,6 +56,10 @@ class LinuxTarget:
         self._pid = self._task = identity.process.pid
         self._layout, self._maps = Layout([], self), b""
         self.control = LinuxControl(libc, self, memory) if writable else None
+
+    @property
+    def platform(self) -> str:
+        return "windows" if self._is_under_wine or self._layout.windows_modules else "linux"
 
     def alive(self) -> bool:
         try:

@@ -20,7 +20,7 @@ def keep_private(win32: Win32, path: str) -> None:
         if not win32.ConvertSidToStringSidW(c_void_p.from_buffer(user), byref(sid)):
             raise win32.error("ConvertSidToStringSidW")
         stack.callback(win32.LocalFree, sid)
-        rules = f"D:P(A;;FA;;;{sid.value})(A;;FA;;;SY)"
+        rules = f"D:P(A;;FA;;;{sid.value})"
         if not win32.ConvertStringSecurityDescriptorToSecurityDescriptorW(rules, 1, byref(descriptor), None):
             raise win32.error("ConvertStringSecurityDescriptorToSecurityDescriptorW")
         stack.callback(win32.LocalFree, descriptor)

@@ -73,8 +73,9 @@ class Dumps(Functions):
         "saveDump", fails=Fails.ERROR_TABLE, example='saveDump("game.dmp").size > 0 --> true', yields_to_plugins=True
     )
     def save(self, path: Text) -> dict[str, Any]:
-        """Writes all of the target's memory to a new file that only you can read: a minidump on Windows, an ELF core on
-        Linux. The threads are stopped meanwhile. Gives {path, size, unreadable}, the last in bytes that it lacks."""
+        """Writes the target's readable memory to a new file that only you can read: a minidump on Windows, an ELF
+        core on Linux. The threads are stopped meanwhile. Gives {path, size, unreadable}; the last counts bytes that
+        should have been readable."""
         place = user_path(path)
         with self.session.lease() as lease:
             lease.check_alive()
@@ -98,8 +99,8 @@ class Dumps(Functions):
         """Makes a minidump or an ELF core the target, on either platform, and gives {pid, name, module_count}. Whatever
         only reads works as on a running process. A failure keeps the old target."""
         lease = self.server.attach_dump(path)
-        for problem in lease.target.dump.problems if lease.target.dump else ():
-            self.engine.run.note(problem)
+        for note in lease.target.dump.notes if lease.target.dump else ():
+            self.engine.run.note(note)
         return attached_process(lease)
 
 
@@ -198,9 +199,9 @@ class Inquiries(Functions):
         return {**row, "is_readable": "R" in access, "is_writable": "W" in access, "is_executable": "X" in access}
 
     def _dump(self, pid: int | None) -> Target | None:
-        """The attached one, if it is meant. Its pid may be another process's by now."""
+        """The attached one, also by its pid, which may be another process's by now."""
         lease = self.session.current
-        return lease.target if lease and lease.target.dump and not pid else None
+        return lease.target if lease and lease.target.dump and pid in (None, 0, lease.attachment.pid) else None
 
     def _process(self, pid: int | None) -> Process:
         if self._dump(pid):

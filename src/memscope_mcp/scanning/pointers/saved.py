@@ -7,7 +7,7 @@ from pathlib import Path as FilePath
 from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
-from memscope_mcp.paths import check_name, written_atomically
+from memscope_mcp.paths import check_name, make_private_folder, written_atomically
 from memscope_mcp.scanning.pointers.paths import MAX_DEPTH, MAX_PATHS, Path, PathSet
 from memscope_mcp.scanning.sets import Status
 from memscope_mcp.settings import MIB
@@ -31,6 +31,7 @@ def save(folder: FilePath, name: str, paths: PathSet) -> dict[str, str]:
     rows = ",\n".join(json.dumps([row.module, *row.offsets]) for row in paths.paths)
     text = json.dumps({**head, "modules": paths.module_sizes}).removesuffix("}") + f', "paths": [\n{rows}\n]}}\n'
     try:
+        make_private_folder(folder)
         if earlier:
             names = (f"{earlier.name.removesuffix(SUFFIX)}.{number}" for number in count(1))
             report["earlier"] = next(name for name in names if not (folder / (name + SUFFIX)).exists())

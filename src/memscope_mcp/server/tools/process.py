@@ -50,7 +50,7 @@ def _attach(call: Call, process_name: str | None, pid: int | None, dump: str | N
         "log_file": str(call.app.log.path),
     }
     if opened := lease.target.dump:
-        return with_note({**reply, "dump": str(opened.path)}, *opened.problems)
+        return with_note({**reply, "dump": str(opened.path)}, *opened.notes)
     return reply
 
 
