@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -63,6 +64,24 @@ def test_doctor_prints_a_configuration_that_works(tmp_path):
     assert (configuration["command"], configuration["args"][-2:]) == (sys.executable, ["--allow", "game*"])
     with Server(configuration["env"]["MEMSCOPE_HOME"], command=configuration["args"]) as server:
         assert server.lua("return 1") == 1
+
+
+def test_doctor_has_each_clients_form_and_one_for_ssh(tmp_path):
+    home = tmp_path / "é 'home'"
+    flags = [word for name in ("vscode", "codex", "claude-code", "cursor") for word in ("--client", name)]
+    done = run("doctor", *flags, "--ssh", "me@lab", "--allow", "my game*", MEMSCOPE_HOME=str(home))
+    vscode, codex, claude, cursor = (part.partition(":\n")[2] for part in done.stdout.split("\nFor ")[1:])
+    launch = json.loads(cursor)["mcpServers"]["memscope"]
+    assert json.loads(vscode)["servers"]["memscope"] == {"type": "stdio", **launch}
+    assert launch.items() <= tomllib.loads(codex)["mcp_servers"]["memscope"].items()
+    assert (claude.startswith("claude mcp add memscope"), launch["command"], launch["args"][-2]) == (
+        True,
+        "ssh",
+        "me@lab",
+    )
+    # What sshd does with the last word
+    started = subprocess.run(launch["args"][-1] + " paths", shell=True, capture_output=True, input=b"")
+    assert f"MEMSCOPE_HOME={home.resolve()}" in started.stdout.decode()
 
 
 def test_run(tmp_path, child):

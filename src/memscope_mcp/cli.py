@@ -7,6 +7,8 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 from memscope_mcp import __version__
@@ -20,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows would otherwise fail on most of Unicode
             stream.reconfigure(encoding="utf-8", errors="replace")
-    options = _parser().parse_args(argv)
+    options = build_parser().parse_args(argv)
     logging.basicConfig(format="memscope-mcp: %(message)s")
     # NumPy's linear algebra is never used, and would start a thread with its own buffers for every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "memscope-mcp", description="Inspect a running x64 program over MCP. With no command, it serves on stdio."
     )
@@ -48,6 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     install.add_argument("--force", action="store_true", help="replace a file of that name")
     install.set_defaults(run=_install_plugin)
     doctor = commands.add_parser("doctor", help="check the set-up and the plugins, and print a client configuration")
+    clients = ("claude-code", "claude-desktop", "codex", "cursor", "vscode")
+    doctor.add_argument("--client", action="append", default=[], choices=clients, help="print its form (repeatable)")
+    doctor.add_argument("--ssh", metavar="HOST", help="for a client elsewhere, which reaches this machine as HOST")
     _add_server_flags(doctor, "command_")
     doctor.set_defaults(run=_doctor)
     run = commands.add_parser("run", help="run a Lua file against a process or a dump, and print the result as JSON")
@@ -97,6 +102,11 @@ def _serve(options: argparse.Namespace) -> None:
     settings = _settings(options)
     # Importing mcp makes a great many objects and no garbage.
     gc.disable()
+    # Importing is mostly waiting for the file system, on Windows above all, so ours are imported meanwhile.
+    with ThreadPoolExecutor(1) as pool:
+        own = pool.submit(import_module, "memscope_mcp.app")
+        import_module("mcp")
+        own.result()
     from memscope_mcp.server.serve import serve
 
     gc.freeze()
@@ -113,7 +123,7 @@ def _demo(_: argparse.Namespace) -> int:
 def _doctor(options: argparse.Namespace) -> int:
     from memscope_mcp.commands.doctor import run_doctor
 
-    return run_doctor(_settings(options))
+    return run_doctor(_settings(options), options.client, options.ssh)
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -1,7 +1,5 @@
 """`memscope-mcp doctor`: checks what the server needs, and prints a client configuration."""
 
-import json
-import os
 import platform
 import subprocess
 import sys
@@ -13,6 +11,7 @@ from typing import NamedTuple
 
 from memscope_mcp import __version__
 from memscope_mcp.app import App
+from memscope_mcp.commands.clients import ANY_CLIENT, CLIENTS, Launch
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.paths import DataFolder
 from memscope_mcp.plugins.loader import Refusal
@@ -28,14 +27,16 @@ class Finding(NamedTuple):
     text: str
 
 
-def run_doctor(settings: Settings) -> int:
+def run_doctor(settings: Settings, clients: list[str], ssh_host: str | None) -> int:
     with redirect_stdout(sys.stderr):  # for what plugins print
         app = App(settings, DataFolder.from_environment())
     with closing(app):
         findings = [*_platform(app), *_permissions(app), *_data_folder(app.folder), *_plugins(app)]
     for level, text in findings:
         print(f"{level:<8} {text}")
-    print(f"\nFor your MCP client:\n{json.dumps(_configuration(settings, app.folder), indent=2, ensure_ascii=False)}")
+    launch = Launch.of(settings, app.folder)
+    for client in [CLIENTS[name] for name in clients] or [ANY_CLIENT]:
+        print(f"\nFor {client.where}:\n{client.text(launch.over_ssh(ssh_host) if ssh_host else launch)}")
     return int(any(finding.level == PROBLEM for finding in findings))
 
 
@@ -89,12 +90,3 @@ def _line(refusal: Refusal) -> str:
 
 def _cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
-
-
-def _configuration(settings: Settings, folder: DataFolder) -> dict[str, object]:
-    flags = ["--read-only"] * settings.read_only + ["--legacy-json"] * settings.legacy_json
-    flags += [word for glob in settings.allow for word in ("--allow", glob)]
-    server: dict[str, object] = {"command": sys.executable, "args": ["-m", "memscope_mcp", *flags]}
-    if os.environ.get("MEMSCOPE_HOME"):
-        server["env"] = {"MEMSCOPE_HOME": str(folder.home)}
-    return {"mcpServers": {"memscope": server}}

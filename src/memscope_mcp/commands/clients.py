@@ -1,0 +1,93 @@
+"""What each MCP client needs in order to start this server."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from memscope_mcp.lua.engine import DEFAULT_TIMEOUT
+from memscope_mcp.paths import DataFolder
+from memscope_mcp.settings import Settings
+
+_START_SECONDS = 30
+
+
+class Launch(NamedTuple):
+    command: str
+    args: list[str]
+    env: dict[str, str]
+
+    @classmethod
+    def of(cls, settings: Settings, folder: DataFolder) -> "Launch":
+        flags = ["--read-only"] * settings.read_only + ["--legacy-json"] * settings.legacy_json
+        flags += [word for glob in settings.allow for word in ("--allow", glob)]
+        env = {name: value for name, value in os.environ.items() if name.startswith("MEMSCOPE_") and value}
+        env |= {"MEMSCOPE_HOME": str(folder.home)} if "MEMSCOPE_HOME" in env else {}
+        return cls(sys.executable, ["-m", "memscope_mcp", *flags], env)
+
+    def over_ssh(self, host: str) -> "Launch":
+        """For a client on another machine. ssh hands its words to a shell here, and passes no variables."""
+        if sys.platform == "win32":
+            settings = "".join(f'set "{name}={value}" && ' for name, value in self.env.items())
+        else:
+            settings = "".join(f"{name}={shlex.quote(value)} " for name, value in self.env.items())
+        return Launch(
+            "ssh", ["-T", "-o", "BatchMode=yes", "--", host, settings + _for_a_shell([self.command, *self.args])], {}
+        )
+
+    def fields(self) -> dict[str, Any]:
+        return {key: value for key, value in self._asdict().items() if value}
+
+
+class Client(NamedTuple):
+    where: str
+    text: Callable[[Launch], str]
+
+
+def _for_a_shell(words: list[str]) -> str:
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def _json(value: Any, indent: int | None = 2) -> str:
+    return json.dumps(value, indent=indent, ensure_ascii=False)
+
+
+def _common(launch: Launch) -> str:
+    return _json({"mcpServers": {"memscope": launch.fields()}})
+
+
+def _claude_code(launch: Launch) -> str:
+    settings = [word for name, value in launch.env.items() for word in ("--env", f"{name}={value}")]
+    return _for_a_shell(
+        ["claude", "mcp", "add", "memscope", "--scope", "user", *settings, "--", launch.command, *launch.args]
+    )
+
+
+def _codex(launch: Launch) -> str:
+    """JSON's strings and arrays are TOML's too. Codex's own time limits are shorter than a script's."""
+    fields = {"command": launch.command, "args": launch.args, "startup_timeout_sec": _START_SECONDS}
+    fields["tool_timeout_sec"] = round(DEFAULT_TIMEOUT) + _START_SECONDS
+    tables: dict[str, dict[str, Any]] = {"mcp_servers.memscope": fields, "mcp_servers.memscope.env": launch.env}
+    return "\n\n".join(
+        "\n".join([f"[{name}]", *(f"{key} = {_json(value, None)}" for key, value in table.items())])
+        for name, table in tables.items()
+        if table
+    )
+
+
+CLIENTS = {
+    "claude-code": Client("Claude Code, run this", _claude_code),
+    "claude-desktop": Client(
+        "Claude Desktop, in claude_desktop_config.json (Settings, Developer, Edit Config)", _common
+    ),
+    "codex": Client("Codex, in ~/.codex/config.toml", _codex),
+    "cursor": Client("Cursor, in ~/.cursor/mcp.json", _common),
+    "vscode": Client(
+        "VS Code, in .vscode/mcp.json",
+        lambda launch: _json({"servers": {"memscope": {"type": "stdio", **launch.fields()}}}),
+    ),
+}
+ANY_CLIENT = Client(f"most MCP clients; --client gives the form for {', '.join(CLIENTS)}", _common)
