@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.report import expect
 from tests.support.child import MIB
 from tests.support.client import Server
+from tests.support.usage import usage
 
 
 def bare_reader(pid: int, size: int, memory: mmap.mmap | None = None) -> Callable[[int], bool]:
@@ -56,13 +57,7 @@ def peer_command(folder: Path) -> list[str]:
 
 def resident_mebibytes(server: Server) -> tuple[float, float]:
     """The server's resident memory now, and at its peak."""
-    pid = server.pid()
-    if sys.platform == "win32":
-        counters = (ctypes.c_size_t * 9)()  # PROCESS_MEMORY_COUNTERS
-        expect(ctypes.WinDLL("kernel32").K32GetProcessMemoryInfo(_open_process(pid), counters, 72), 1)
-        return counters[2] / MIB, counters[1] / MIB
-    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return int(status["VmRSS"].split()[0]) / 1024, int(status["VmHWM"].split()[0]) / 1024
+    return usage(server.pid())[:2]
 
 
 def _open_process(pid: int) -> ctypes.c_void_p:

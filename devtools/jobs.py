@@ -66,9 +66,10 @@ def lint(_only: str | None, _arguments: list[str]) -> int:
 
 
 def docs(_only: str | None, _arguments: list[str]) -> int:
-    """write docs/lua-reference.md from the declarations"""
+    """write docs/lua-reference.md from the declarations, and add to the record of the interface"""
     native.prepare()
-    return subprocess.run([native.PYTHON, "-m", "devtools.reference"], cwd=ROOT).returncode
+    modules = ("devtools.reference", "devtools.interface")
+    return max(subprocess.run([native.PYTHON, "-m", module], cwd=ROOT).returncode for module in modules)
 
 
 def bench(only: str | None, arguments: list[str]) -> int:

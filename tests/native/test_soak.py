@@ -1,0 +1,9 @@
+from tests.support.soak import Soak
+
+
+def test_a_short_soak(raw):
+    soak = Soak(raw, seed=1)
+    warm, later = soak.run(2), soak.run(4)
+    assert later.threads <= warm.threads + 4  # the pools grow to a fixed size
+    assert later.handles <= warm.handles + 4 * (later.threads - warm.threads + 1)
+    assert {path.name for path in raw.home.iterdir()} == {"libraries", "logs"}

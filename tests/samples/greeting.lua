@@ -1,0 +1,2 @@
+-- Greets args.name
+return "¡" .. args.name .. "!"
