@@ -12,10 +12,10 @@ from devtools import jobs
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="job", required=True)
-    for job in (jobs.demo, jobs.test, jobs.lint, jobs.docs, jobs.bench):
+    for job in (jobs.demo, jobs.test, jobs.lint, jobs.docs, jobs.bench, jobs.release):
         command = commands.add_parser(job.__name__, help=job.__doc__, description=job.__doc__)
         command.set_defaults(run=job)
-        if job not in (jobs.lint, jobs.docs):
+        if job not in (jobs.lint, jobs.docs, jobs.release):
             command.add_argument("--only", choices=("native", "wine"), help="use one platform")
     options, passed_on = parser.parse_known_args()
     return int(options.run(getattr(options, "only", None), passed_on))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from devtools import native, programs, wine
+from devtools.release import check_installs, check_typescript_client
 from devtools.steps import ROOT, system_program
 
 
@@ -91,6 +92,13 @@ def bench(only: str | None, arguments: list[str]) -> int:
         print(f"\nBenchmarks: {platform.title}", flush=True)
         failed |= _stream(platform, "-m", "benchmarks", *peer, *arguments)
     return failed
+
+
+def release(_only: str | None, pythons: list[str]) -> int:
+    """install the commit with pip, pipx and uvx for each given Python, and try the TypeScript SDK as a client"""
+    native.prepare()
+    check_installs(pythons or [sys.executable])
+    return check_typescript_client()
 
 
 def _platforms(only: str | None, *groups: str) -> list[Platform]:

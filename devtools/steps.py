@@ -13,10 +13,10 @@ DEV = ROOT / ".dev"
 PROJECT_FILES = (ROOT / "pyproject.toml", ROOT / "constraints.txt")
 
 
-def run(*command: str | Path, env: Mapping[str, str] | None = None) -> None:
+def run(*command: str | Path, env: Mapping[str, str] | None = None, cwd: Path = ROOT) -> None:
     """Quiet unless it fails, which ends the job."""
     words = [str(word) for word in command]
-    done = subprocess.run(words, cwd=ROOT, env=env, input=b"", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    done = subprocess.run(words, cwd=cwd, env=env, input=b"", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if done.returncode:
         sys.exit(f"{done.stdout.decode(errors='replace')}\nThis failed: {' '.join(words)}")
 
