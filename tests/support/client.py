@@ -1,5 +1,6 @@
 """A server process behind the official MCP client, called synchronously."""
 
+import asyncio
 import json
 import os
 import secrets
@@ -12,6 +13,7 @@ from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
 from memscope_mcp.backends import native_host
+from memscope_mcp.server.serve import keep_awake
 
 SERVER = ("-m", "memscope_mcp")
 
@@ -34,6 +36,7 @@ class Server:
             command=sys.executable, args=["-X", self._tag, *command, *flags], env=environment
         )
         self.portal = self._stack.enter_context(start_blocking_portal())
+        self.portal.call(lambda: keep_awake(asyncio.get_running_loop()))
         client = Client(stdio_client(parameters, self._stderr))
         self.client = self._stack.enter_context(self.portal.wrap_async_context_manager(client))
 

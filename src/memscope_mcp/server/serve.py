@@ -22,6 +22,8 @@ from memscope_mcp.server.tools.tool import Tool
 from memscope_mcp.server.wire import Wire
 from memscope_mcp.settings import Settings
 
+_LONGEST_SLEEP_SECONDS = 0.25
+
 
 def serve(settings: Settings, folder: DataFolder) -> None:
     wire = Wire()
@@ -32,6 +34,8 @@ def serve(settings: Settings, folder: DataFolder) -> None:
     loop = asyncio.new_event_loop()
     # The loop stays open during the detach, so that its handlers swallow a second signal.
     _hang_up_on_signals(loop, wire)
+    if sys.platform == "win32":
+        keep_awake(loop)
     try:
         loop.run_until_complete(_serve(_mcp_server(app, dispatcher), wire))
     except* OSError:
@@ -39,6 +43,11 @@ def serve(settings: Settings, folder: DataFolder) -> None:
     finally:
         dispatcher.close()
         loop.close()
+
+
+def keep_awake(loop: asyncio.AbstractEventLoop) -> None:
+    """Under Wine, about one in ten thousand wake-ups from another thread is lost, and a reply would wait for ever."""
+    loop.call_later(_LONGEST_SLEEP_SECONDS, keep_awake, loop)
 
 
 def _hang_up_on_signals(loop: asyncio.AbstractEventLoop, wire: Wire) -> None:
