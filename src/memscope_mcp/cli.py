@@ -7,8 +7,6 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
 
 from memscope_mcp import __version__
@@ -102,11 +100,6 @@ def _serve(options: argparse.Namespace) -> None:
     settings = _settings(options)
     # Importing mcp makes a great many objects and no garbage.
     gc.disable()
-    # Importing is mostly waiting for the file system, on Windows above all, so ours are imported meanwhile.
-    with ThreadPoolExecutor(1) as pool:
-        own = pool.submit(import_module, "memscope_mcp.app")
-        import_module("mcp")
-        own.result()
     from memscope_mcp.server.serve import serve
 
     gc.freeze()

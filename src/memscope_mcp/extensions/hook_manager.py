@@ -1,19 +1,23 @@
 """`ctx.hook_manager`: hooks and their ring buffer as plugins see them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.extensions.session import Session
-from memscope_mcp.hooking.hooks import Hook
 from memscope_mcp.hooking.manager import Hooking
 from memscope_mcp.hooking.plan import Argument, Plan
 from memscope_mcp.hooking.ring_spec import RingSpec
-from memscope_mcp.hooking.shared_ring import SharedRing
 from memscope_mcp.lua.state import encode_text
+
+if TYPE_CHECKING:
+    from memscope_mcp.hooking.hooks import Hook
+    from memscope_mcp.hooking.shared_ring import SharedRing
 from memscope_mcp.x64.relocate import JUMP_SIZE
 
 _NULLABLE = ("data", "data_hex")

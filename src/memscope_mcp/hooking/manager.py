@@ -1,56 +1,17 @@
-"""The hooks of whichever process is attached."""
+"""The hooks of whichever process is attached. What makes them is imported on first use, for the sake of start-up."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from memscope_mcp.calls.caller import Caller
-from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.hooking.hooks import Hook, Hooks
-from memscope_mcp.hooking.shared_ring import SharedRing
-from memscope_mcp.hooking.traces import Traces
-from memscope_mcp.hooking.watches import Watches
 from memscope_mcp.session.debug_session import DebugSession
 from memscope_mcp.session.lease import Lease
 
-
-class Hooked:
-    """One attachment's hooks, ring, traces and watches."""
-
-    def __init__(self, lease: Lease, caller: Caller, session: DebugSession) -> None:
-        self._max_ring = session.settings.max_ring
-        self.hooks = Hooks(lease.attachment, caller)
-        self.traces = Traces(self.hooks, session.settings.max_events)
-        self.watches = Watches(self.hooks)
-        self.shared: SharedRing | None = None
-
-    @property
-    def ring(self) -> SharedRing:
-        if not self.shared:
-            self.hooks.attachment.check_changeable()
-            raise MemscopeError(Code.INVALID_STATE, "There is no ring buffer. Call createRingBuffer first.")
-        return self.shared
-
-    def create_ring(self, lease: Lease, entry_count: int, max_data_size: int, backlog: int = 0) -> SharedRing:
-        self.hooks.attachment.check_changeable()
-        if self.shared:
-            raise MemscopeError(Code.INVALID_STATE, "There is a ring buffer already. Use it, or destroy it first.")
-        self.shared = SharedRing(self.hooks, lease, entry_count, max_data_size, self._max_ring, backlog)
-        return self.shared
-
-    def destroy_ring(self) -> None:
-        self.ring.destroy()
-        self.shared = None
-
-    def find(self, address_or_id: int) -> Hook | None:
-        self.hooks.survey()
-        by_id = (hook for hook in self.hooks.installed.values() if hook.id == address_or_id)
-        return self.hooks.installed.get(address_or_id) or next(by_id, None)
-
-    def close(self) -> None:
-        with self.hooks.collector.lock:
-            self.watches.stop_all()
-            self.hooks.remove_all()
-            self.shared = None
+if TYPE_CHECKING:
+    from memscope_mcp.hooking.hooked import Hooked
 
 
 class Hooking:
@@ -65,6 +26,8 @@ class Hooking:
     def use(self) -> Iterator[tuple[Hooked, Lease]]:
         with self._session.lease() as lease:
             if not self.current:
+                from memscope_mcp.hooking.hooked import Hooked
+
                 self.current = Hooked(lease, self._caller, self._session)
                 lease.attachment.at_close("hooks", self.close)  # for any that a plugin's detach callback sets
             with self.current.hooks.collector.lock:

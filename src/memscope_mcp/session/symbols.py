@@ -11,7 +11,6 @@ from memscope_mcp.formats.image import Export
 from memscope_mcp.formats.unwind import Function
 from memscope_mcp.session.images import Images
 from memscope_mcp.session.imports import Imports
-from memscope_mcp.session.symbol_files import stored_symbols
 from memscope_mcp.session.symbol_table import Origin, Symbol, SymbolTable
 from memscope_mcp.settings import Settings
 from memscope_mcp.target import Module
@@ -154,6 +153,8 @@ class Symbols:
         yield from (Symbol.of(row, Origin.STUB, stub_suffix) for row in inside(stubs))
 
     def _stored(self, module: Module) -> list[Export]:
+        from memscope_mcp.session.symbol_files import stored_symbols  # start-up need not wait for it
+
         with self.images.parsed(module, "the symbols") as image:
             return stored_symbols(self.images.target, module, image, self._settings)
 

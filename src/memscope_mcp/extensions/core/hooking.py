@@ -1,14 +1,12 @@
 """Tracing, watches, hooks with their ring buffer, and patches."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.extensions.core.options import MOST_ROWS
 from memscope_mcp.extensions.core.parts import CoreExtension, Functions
 from memscope_mcp.extensions.hook_manager import installed_summary, listed
-from memscope_mcp.hooking.hooks import Hook
 from memscope_mcp.hooking.patching import patch
-from memscope_mcp.hooking.traces import MAX_ARGUMENTS, MAX_TEXT
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Bytes, Integer, Options, Text
 from memscope_mcp.lua.state import ByteTable, encode_text
@@ -16,6 +14,9 @@ from memscope_mcp.values.columns import Columns
 from memscope_mcp.values.fields import Fields
 from memscope_mcp.values.native import native_type, result_type
 from memscope_mcp.values.types import Scalar, find_type
+
+if TYPE_CHECKING:
+    from memscope_mcp.hooking.hooks import Hook
 
 _TRACE = 'local id = traceFunction("game.exe!add_numbers", {args = {"int32", "int32"}, ret = "int32"})\n'
 _CALL = 'executeCode("game.exe!add_numbers", 40, 2)\n'
@@ -34,7 +35,7 @@ class HookFunctions(Functions):
         """Of records in one read. Rows that did not fit Lua's heap would be lost, and a byte can take 20 there."""
         return self.session.settings.max_lua_heap.value // 40
 
-    def note_missing_results(self, hook: Hook) -> None:
+    def note_missing_results(self, hook: "Hook") -> None:
         if hook.entry_only:
             self.engine.run.note(f"Hook {hook.id} records no results: {hook.entry_only}.")
 
@@ -45,6 +46,8 @@ class Tracing(HookFunctions):
         """Records every call of a function, on all threads, until stopEvents or detach; gives an id for readEvents.
         options: args, a list of types such as "int32", "ptr", "float", "double", "cstring" or "wstring" (by default
         four "int64"); ret ("int64", or "void"); max_text (1024 characters); intercept_return."""
+        from memscope_mcp.hooking.traces import MAX_ARGUMENTS, MAX_TEXT
+
         keys = ("args", "ret", "max_text", "intercept_return")
         fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, keys)
         names = ["int64"] * 4 if (given := fields.get("args")) is None else given
