@@ -3,30 +3,62 @@ import itertools
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from io import FileIO
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from memscope_mcp.backends.linux import pagemap, procfs, untouched
 from memscope_mcp.backends.linux.host import access_denied
 from memscope_mcp.backends.linux.libc import Libc
+from memscope_mcp.backends.linux.maps import parse_maps
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code
 from memscope_mcp.scanning.cursor import Cursors
 from memscope_mcp.scanning.request import parse_scan
 from memscope_mcp.scanning.scanner import Scanner
 from memscope_mcp.target import Process, Span
-from tests.support.child import DATA_MARKER, LIBRARY, MIB, PAGE, PROGRAMS, Child
+from tests.support.child import DATA_MARKER, LIBRARY, MIB, PAGE, PROGRAMS, Child, copy_as
 from tests.support.client import addresses, span
 from tests.support.errors import error_of
 from tests.support.marks import needs_x64
 from tests.support.plugins import FAREWELL, write_plugin
 from tests.support.raw import RawServer
+
+CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_SYS_PTRACE = 1, 2, 19
+READ_ANY_FILE = (CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH)
+WRITE_ONLY_PAGE = """
+import ctypes, mmap, sys
+pages = mmap.mmap(-1, 3 * 4096, flags=mmap.MAP_PRIVATE)
+pages[:] = b"a" * 4096 + b"b" * 4096 + b"c" * 4096
+start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+for protection in (mmap.PROT_WRITE, 0):
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(start + 4096), 4096, protection) == 0
+    print(start, flush=True)
+    input()
+"""
+
+
+def without_capabilities(numbers, work):
+    """Capabilities belong to a thread, so this drops them for a worker alone."""
+
+    def run():
+        libc, header, sets = ctypes.CDLL(None), (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+        assert libc.capget(header, sets) == 0
+        for number in numbers:
+            sets[number // 32 * 3] &= ~(1 << number % 32)
+            sets[number // 32 * 3 + 1] &= ~(1 << number % 32)
+        assert libc.capset(header, sets) == 0
+        return work()
+
+    with ThreadPoolExecutor(1) as worker:
+        return worker.submit(run).result()
 
 
 def test_an_exec_ends_the_target_though_the_pid_lives_on(server, child):
@@ -48,6 +80,16 @@ def test_a_process_outlives_its_main_thread(server, child):
         server.ok("attach", pid=child.pid)
 
 
+def test_a_process_is_described_as_before_when_its_main_thread_has_ended(host, spawn, unique):
+    child = spawn(f"{unique}-is-longer-than-the-kernel-keeps")
+    child.do("end_main_thread")
+    while procfs.stat(child.pid).state != "Z":
+        time.sleep(0.01)
+    assert host.process(child.pid).name == child.name
+    assert host.image_path(child.pid) == host.command_line(child.pid) == str(child.path)
+    assert host.current_directory(child.pid) == str(Path.cwd())
+
+
 def test_a_thread_id_is_not_a_process(server, child):
     child.do("thread")
     (tid,) = set(procfs.tasks(child.pid)) - {child.pid}
@@ -64,15 +106,50 @@ def test_a_32_bit_process_is_refused(shared_server):
 
 
 def test_a_process_that_cannot_be_opened(host, child):
-    def open_without_privileges():
-        # Capabilities belong to a thread, so this drops them for the worker alone.
-        assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
-        return error_of(host.open, child.pid, writable=False)
-
     child.do("forbid_inspection")
-    with ThreadPoolExecutor(1) as worker:
-        error = worker.submit(open_without_privileges).result()
+    error = without_capabilities(range(64), lambda: error_of(host.open, child.pid, writable=False))
     assert (error.error, "CAP_SYS_PTRACE" in error.detail) == (Code.ACCESS_DENIED, True)
+    assert "dumpable" in error.detail
+
+
+def test_a_process_whose_file_cannot_be_read(host, spawn, unique):
+    child = spawn(unique)
+    child.path.chmod(0o111)
+    without_capabilities(READ_ANY_FILE, lambda: host.open(child.pid, writable=True).close())
+
+
+@needs_x64
+def test_a_32_bit_process_whose_file_cannot_be_read(host, tmp_path):
+    with subprocess.Popen([path := copy_as(PROGRAMS / "idle32", tmp_path / "idle32")]) as process:
+        try:
+            while not procfs.arguments(process.pid):  # the exec is still under way
+                time.sleep(0.01)
+            path.chmod(0o111)
+            error = without_capabilities(READ_ANY_FILE, lambda: error_of(host.open, process.pid, writable=True))
+        finally:
+            process.kill()
+    assert (error.error, "32-bit" in error.detail) == (Code.UNSUPPORTED_TARGET, True)
+
+
+@pytest.mark.parametrize(
+    ("scope", "capabilities", "mention"),
+    [
+        ("0", (), "your own"),
+        ("1", (CAP_DAC_OVERRIDE,), "ptrace_scope=0"),
+        ("2", (CAP_SYS_PTRACE,), "Only your own"),
+        ("2", (CAP_SYS_PTRACE, CAP_DAC_OVERRIDE), None),
+        ("3", (CAP_SYS_PTRACE, CAP_DAC_OVERRIDE), "restarts"),
+    ],
+)
+def test_restrictions_follow_capabilities_and_not_the_user(host, tmp_path, monkeypatch, scope, capabilities, mention):
+    (tmp_path / "scope").write_text(f"{scope}\n")
+    monkeypatch.setattr("memscope_mcp.backends.linux.host._YAMA_SCOPE", tmp_path / "scope")
+    monkeypatch.setattr(procfs, "has_capability", capabilities.__contains__)
+    assert mention in host.restriction() if mention else host.restriction() is None
+
+
+def test_root_without_the_right_to_trace_is_restricted(host):
+    assert without_capabilities([CAP_SYS_PTRACE], host.restriction)
 
 
 @pytest.mark.parametrize(("scope", "remedy"), [("1", "ptrace_scope=0"), ("3", "restarts")])
@@ -217,3 +294,43 @@ def test_no_reconnect_to_another_script_of_the_same_interpreter(session, spawn, 
     (tmp_path / "alias").symlink_to(first.path)
     with Child(tmp_path / "alias"):
         assert not session.reconnect_if_exited()
+
+
+def test_a_write_only_page_can_be_read_until_it_is_closed(shared_server):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-c", WRITE_ONLY_PAGE], **pipes) as process:
+        try:
+            page = int(process.stdout.readline()) + PAGE
+            shared_server.ok("attach", pid=process.pid)
+            shared_server.ok("write", address=page, value=1, type_name="byte")
+            assert shared_server.lua("return undoChanges().restored") == 1
+            assert bytes.fromhex(shared_server.read(page - 1, f"bytes[{PAGE + 2}]")) == b"a" + b"b" * PAGE + b"c"
+            process.stdin.write(b"\n")
+            process.stdout.readline()
+            shared_server.fails("READ_ERROR", "read", address=page, type_name="byte")
+        finally:
+            process.kill()
+
+
+def test_a_mapping_that_grew_while_the_map_was_read_keeps_its_place_in_the_file():
+    text = b"10000-12000 rw-s 00001000 00:01 7 /dev/shm/a\n10000-15000 rw-s 00001000 00:01 7 /dev/shm/a\n"
+    assert [(row.start, row.file_offset) for row in parse_maps(text)] == [(0x10000, 0x1000), (0x12000, 0x3000)]
+
+
+@needs_x64
+def test_a_target_that_is_killed_while_its_threads_are_held(session, child):
+    with session.attach(None, child.pid).attachment.control.stop_threads() as (thread,):
+        os.kill(child.pid, signal.SIGKILL)
+        assert error_of(thread.floating_registers).error is Code.TARGET_EXITED
+        assert error_of(thread.move, {thread.next_instruction: 1}).error is Code.TARGET_EXITED
+
+
+@needs_x64
+def test_a_worker_of_io_uring_does_not_hide_where_threads_keep_their_ids(session, child, monkeypatch):
+    """The worker is a fake, since containers forbid io_uring."""
+    control = session.attach(None, child.pid).attachment.control
+    offset = control.thread_id_offset()
+    with control.stop_threads() as (thread,):
+        worker = SimpleNamespace(tid=os.getpid(), thread_pointer=thread.thread_pointer, stack_pointer=0)
+    monkeypatch.setattr(control, "stop_threads", lambda: nullcontext([thread, worker]))
+    assert control.thread_id_offset() == offset is not None

@@ -98,7 +98,9 @@ class LinuxControl:
 
     def thread_id_offset(self) -> int | None:
         with self.stop_threads() as threads:
-            ids = {thread.thread_pointer: struct.pack("<I", procfs.own_id(thread.tid)) for thread in threads}
+            # The kernel's workers for io_uring have no stack, and the thread pointer of the thread that caused them.
+            own = (thread for thread in threads if thread.stack_pointer)
+            ids = {thread.thread_pointer: struct.pack("<I", procfs.own_id(thread.tid)) for thread in own}
             for offset in _THREAD_ID_OFFSETS:
                 if all(read_prefix(self._target, pointer + offset, 4) == tid for pointer, tid in ids.items()):
                     return offset

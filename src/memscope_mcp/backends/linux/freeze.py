@@ -3,9 +3,10 @@
 import re
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
 
 from memscope_mcp.backends.linux import procfs
 from memscope_mcp.backends.linux.libc import Libc
@@ -15,6 +16,8 @@ from memscope_mcp.target import Target, read_prefix, target_exited
 
 _HANDLER_STACK = 32 << 10
 _USER_CODE_SEGMENT = b"\x33\0\0\0\0\0"  # with gs and fs
+
+_Result = TypeVar("_Result")
 
 
 class FrozenThread:
@@ -31,17 +34,23 @@ class FrozenThread:
     def move(self, new_addresses: dict[int, int]) -> None:
         if new := new_addresses.get(self.next_instruction):
             self.registers["rip"] += new - self.next_instruction
-            self._tracer.submit(self._tracee.set_registers, self.registers).result()
+            self._on_tracer(lambda: self._tracee.set_registers(self.registers))
             self.next_instruction = new
         for place, address in self._saved_contexts().items() if new_addresses else ():
             if (new := new_addresses.get(address)) and self._target.control:
                 self._target.control.write(place, struct.pack("<Q", new))
 
     def floating_registers(self) -> bytes:
-        return self._tracer.submit(self._tracee.floating_registers).result()
+        return self._on_tracer(self._tracee.floating_registers)
 
     def goes_on_within(self, addresses: range) -> bool:
         return any(address in addresses for address in (self.next_instruction, *self._saved_contexts().values()))
+
+    def _on_tracer(self, request: Callable[[], _Result]) -> _Result:
+        try:
+            return self._tracer.submit(request).result()
+        except ProcessLookupError:  # SIGKILL ends even a thread that we hold
+            raise target_exited(self._target.identity.process) from None
 
     def _saved_contexts(self) -> dict[int, int]:
         """Where a thread in a signal handler will go on, by the place on its stack that says so: rip, rflags, cs."""

@@ -24,6 +24,8 @@ from memscope_mcp.target import (
 )
 
 _YAMA_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+_CAP_DAC_OVERRIDE, _CAP_SYS_PTRACE = 1, 19
+_64_BIT_PROGRAM_HEADERS = struct.pack("<QQ", 4, 56)  # AT_PHENT in an auxiliary vector
 
 
 class LinuxHost:
@@ -41,16 +43,16 @@ class LinuxHost:
         return procfs.process(pid) if procfs.status_number(pid, "Tgid") == pid else None
 
     def image_path(self, pid: int) -> str | None:
-        return procfs.program_path(pid)
+        return procfs.program_path(procfs.living_task(pid))
 
     def command_line(self, pid: int) -> str | None:
-        return shlex.join(map(os.fsdecode, procfs.arguments(pid))) or None
+        return shlex.join(map(os.fsdecode, procfs.arguments(procfs.living_task(pid)))) or None
 
     def current_directory(self, pid: int) -> str | None:
-        return procfs.link(pid, "cwd")
+        return procfs.link(procfs.living_task(pid), "cwd")
 
     def being_debugged(self, pid: int) -> bool | None:
-        return bool(procfs.status_number(pid, "TracerPid"))
+        return bool(procfs.status_number(procfs.living_task(pid), "TracerPid"))
 
     def environment(self, pid: int) -> str | None:
         block = procfs.read_file(procfs.living_task(pid), "environ")
@@ -60,7 +62,12 @@ class LinuxHost:
         return procfs.threads(pid)
 
     def restriction(self) -> str | None:
-        return None if os.geteuid() == 0 else _yama_remedy(_YAMA_SCOPE) or "Only your own processes can be attached."
+        may_trace = procfs.has_capability(_CAP_SYS_PTRACE)
+        if remedy := _yama_remedy(_YAMA_SCOPE, is_privileged=may_trace):
+            return remedy
+        # The files in /proc/PID belong to that process's user, so the right to trace it does not suffice.
+        may_open_all = may_trace and procfs.has_capability(_CAP_DAC_OVERRIDE)
+        return None if may_open_all else "Only your own processes can be attached."
 
     def services(self) -> list[Service]:
         return []
@@ -100,29 +107,42 @@ def _is_32_bit_program(target: Target) -> bool:
 
 
 def _check_executable(process: Process, task: int) -> None:
-    with Path(f"/proc/{task}/exe").open("rb") as theirs, Path("/proc/self/exe").open("rb") as ours:
-        (word_size, machine), (_, own_machine) = (struct.unpack("<4xB13xH", file.read(20)) for file in (theirs, ours))
-    if word_size != 2 or machine != own_machine:
-        kind = "a 32-bit process" if word_size != 2 else f"built for another processor (ELF machine {machine})"
+    try:
+        (is_64_bit, machine), (_, own_machine) = _elf_kind(f"/proc/{task}/exe"), _elf_kind("/proc/self/exe")
+    except OSError:
+        # The file may be closed even to root, as on another user's FUSE mount (an AppImage's), and the memory open.
+        if not (vector := procfs.read_file(task, "auxv")):
+            raise
+        is_64_bit, machine, own_machine = _64_BIT_PROGRAM_HEADERS in vector, 0, 0
+    if not is_64_bit or machine != own_machine:
+        kind = f"built for another processor (ELF machine {machine})" if is_64_bit else "a 32-bit process"
         raise MemscopeError(Code.UNSUPPORTED_TARGET, f"{process.name} (pid {process.pid}) is {kind}; x64 is supported.")
+
+
+def _elf_kind(path: str) -> tuple[bool, int]:
+    """Whether the file is 64-bit, and its processor."""
+    with Path(path).open("rb") as file:
+        word_size, machine = struct.unpack("<4xB13xH", file.read(20))
+    return word_size == 2, machine
 
 
 def access_denied(process: Process, scope_file: Path = _YAMA_SCOPE) -> MemscopeError:
     return MemscopeError(
         Code.ACCESS_DENIED,
-        f"Linux refuses access to {process.name} (pid {process.pid}). Run the server as that process's user, or with "
-        f"CAP_SYS_PTRACE (as root, or --cap-add in a container). {_yama_remedy(scope_file)}".strip(),
+        f"Linux refuses access to {process.name} (pid {process.pid}). Run the server as that process's user, which "
+        "will not do if it is privileged or not dumpable, or with CAP_SYS_PTRACE and CAP_DAC_OVERRIDE (as root; in a "
+        f"container, with --cap-add SYS_PTRACE). {_yama_remedy(scope_file)}".strip(),
     )
 
 
-def _yama_remedy(scope_file: Path) -> str:
+def _yama_remedy(scope_file: Path, *, is_privileged: bool = False) -> str:
     try:
         scope = scope_file.read_text().strip()
     except OSError:
         return ""
     if scope == "3":
         return "kernel.yama.ptrace_scope is 3, which forbids all inspection until it is lowered and Linux restarts."
+    if scope == "0" or is_privileged:
+        return ""
     remedy = "`sudo sysctl kernel.yama.ptrace_scope=0` opens them"
-    return (
-        "" if scope == "0" else f"kernel.yama.ptrace_scope is {scope}, which closes even your own processes; {remedy}."
-    )
+    return f"kernel.yama.ptrace_scope is {scope}, which closes even your own processes; {remedy}."

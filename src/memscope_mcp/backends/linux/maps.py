@@ -1,9 +1,10 @@
 """Reads `/proc/PID/maps`."""
 
+import re
 from collections.abc import Iterator
 
 from memscope_mcp.backends.layout import Mapping
-from memscope_mcp.target import USER_SPACE_END, Protection
+from memscope_mcp.target import USER_SPACE_END, Protection, Span
 
 _PROTECTIONS = {
     b"---": Protection.PAGE_NOACCESS,
@@ -15,6 +16,7 @@ _PROTECTIONS = {
     b"rwx": Protection.PAGE_EXECUTE_READWRITE,
     b"-wx": Protection.PAGE_EXECUTE_READWRITE,
 }
+_WRITE_ONLY = re.compile(rb"(?m)^([0-9a-f]+)-([0-9a-f]+) -w.p ")
 
 
 def parse_maps(text: bytes) -> Iterator[Mapping]:
@@ -30,4 +32,12 @@ def parse_maps(text: bytes) -> Iterator[Mapping]:
         path = name[0] if name else b""
         # The kernel's clock pages claim to be readable, but no other process can read them.
         protection = Protection.PAGE_NOACCESS if path.startswith(b"[vvar") else _PROTECTIONS[flags[:3]]
-        yield Mapping(start, end, protection, flags.endswith(b"s"), int(offset, 16), int(inode), path)
+        file_offset = int(offset, 16) + (start - int(first, 16) if int(inode) else 0)
+        yield Mapping(start, end, protection, flags.endswith(b"s"), file_offset, int(inode), path)
+
+
+def write_only_spans(text: bytes) -> list[Span]:
+    """Private ones alone: a shared one may be a device, on which a read has effects."""
+    if b" -w" not in text:  # much faster than the pattern
+        return []
+    return [Span(int(start, 16), int(end, 16)) for start, end in _WRITE_ONLY.findall(text)]

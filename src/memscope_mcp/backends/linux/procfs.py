@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
@@ -70,6 +71,12 @@ def status_number(pid: int, field: str) -> int:
     return int(words[0]) if (words := status_words(pid, field)) else 0
 
 
+def has_capability(number: int) -> bool:
+    """Whether the calling thread has it. Root in a container lacks most, and another user may have been given some."""
+    words = status_words(threading.get_native_id(), "CapEff")
+    return bool(words and int(words[0], 16) >> number & 1)
+
+
 def own_id(tid: int) -> int:
     """The id by which a thread knows itself, which differs inside a container."""
     return int(words[-1]) if (words := status_words(tid, "NSpid")) else tid
@@ -85,10 +92,11 @@ def threads(pid: int) -> list[Thread]:
 
 def living_task(pid: int) -> int:
     """A thread through which the process's memory can be reached: the main one unless that has ended."""
-    for tid in [pid, *tasks(pid)]:
-        if (found := stat(tid)) and found.state not in "ZX":
-            return tid
-    return pid
+    return pid if _is_living(pid) else next(filter(_is_living, tasks(pid)), pid)
+
+
+def _is_living(tid: int) -> bool:
+    return (found := stat(tid)) is not None and found.state not in "ZX"
 
 
 def link(pid: int, name: str) -> str | None:
@@ -123,13 +131,14 @@ def program_path(pid: int) -> str | None:
 def process(pid: int) -> Process | None:
     if not (found := stat(pid)) or found.exited:
         return None
-    path = link(pid, "exe")
+    task = living_task(pid) if found.state in "ZX" else pid
+    path = link(task, "exe")
     image_name = path.rpartition("/")[2] if path else None
     name = found.comm
-    if image_name and _WINE.fullmatch(image_name) and (program := windows_program(pid)):
+    if image_name and _WINE.fullmatch(image_name) and (program := windows_program(task)):
         name = os.fsencode(PureWindowsPath(program).name)
     elif len(name) == _COMM_LENGTH:
         # The kernel cut it; the whole name is that of the executable, of a link to it, or of a script.
-        candidates = [os.fsencode(image_name or ""), *(part.rpartition(b"/")[2] for part in arguments(pid)[:3])]
+        candidates = [os.fsencode(image_name or ""), *(part.rpartition(b"/")[2] for part in arguments(task)[:3])]
         name = next((whole for whole in candidates if whole.startswith(name)), name)
     return Process(pid, os.fsdecode(name), found.parent_pid, found.threads, image_name)

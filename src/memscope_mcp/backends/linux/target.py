@@ -16,7 +16,7 @@ from memscope_mcp.backends.linux import procfs, sockets, untouched
 from memscope_mcp.backends.linux.control import LinuxControl
 from memscope_mcp.backends.linux.freeze import frozen
 from memscope_mcp.backends.linux.libc import Libc
-from memscope_mcp.backends.linux.maps import parse_maps
+from memscope_mcp.backends.linux.maps import parse_maps, write_only_spans
 from memscope_mcp.backends.load_order import in_load_order
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
@@ -48,13 +48,14 @@ class LinuxTarget:
     process_handle = dump = None
 
     def __init__(self, libc: Libc, identity: Identity, memory: int, *, writable: bool) -> None:
-        self._is_under_wine = bool(procfs.windows_program(identity.process.pid))
+        self._is_under_wine = bool(procfs.windows_program(procfs.living_task(identity.process.pid)))
         self.identity = identity
         self._libc = libc
         self._replacing = threading.Lock()
         self._memory = memory
         self._pid = self._task = identity.process.pid
         self._layout, self._maps = Layout([], self), b""
+        self._write_only: list[Span] = []
         self.control = LinuxControl(libc, self, memory) if writable else None
 
     @property
@@ -79,7 +80,10 @@ class LinuxTarget:
             self._check_alive()
         if count < 0 and -count not in (errno.EFAULT, errno.ESRCH):
             raise MemscopeError(Code.READ_ERROR, f"Linux refuses to read the target: {os.strerror(-count)}.")
-        return max(count, 0)
+        count = max(count, 0)
+        if count < len(buffer) and self._write_only:
+            count += self._read_write_only(address + count, buffer[count:])
+        return count
 
     def regions(self, within: Sequence[Span] = ALL_MEMORY) -> Iterator[Region]:
         regions = self._current_layout().regions
@@ -167,6 +171,18 @@ class LinuxTarget:
         if not self.alive():
             raise target_exited(self.identity.process)
 
+    def _read_write_only(self, address: int, buffer: memoryview) -> int:
+        """The target can read such pages, but `process_vm_readv` refuses them."""
+        place = Span(address, address + 1)
+        if not any(overlapping(self._write_only, place)):
+            return 0
+        # Look again, since the descriptor would also read pages that have become inaccessible.
+        for span in overlapping(write_only_spans(procfs.read_file(self._task, "maps") or b""), place):
+            with suppress(OSError):
+                if count := os.preadv(self._memory, [buffer[: span.end - address]], address):
+                    return count + self.read_into(address + count, buffer[count:])
+        return 0
+
     def _current_layout(self) -> Layout:
         if not (text := procfs.read_file(self._task, "maps")):
             self._task = procfs.living_task(self._pid)
@@ -180,5 +196,5 @@ class LinuxTarget:
             layout = Layout(list(parse_maps(text)), self)
             self._check_alive()
             with self._replacing:
-                self._layout, self._maps = layout, text
+                self._layout, self._maps, self._write_only = layout, text, write_only_spans(text)
         return layout
