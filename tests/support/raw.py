@@ -12,7 +12,7 @@ from tests.support.client import SERVER, strict_json
 
 
 class RawServer:
-    def __init__(self, home, *flags, command=SERVER):
+    def __init__(self, home, *flags, command=SERVER, version="2025-06-18"):
         self.home = home
         self.stderr = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
@@ -23,7 +23,7 @@ class RawServer:
             stderr=self.stderr,
         )
         self._ids = itertools.count(1)
-        hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+        hello = {"protocolVersion": version, "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
         self.greeting = self.reply_to(self.request("initialize", **hello))
         self.notify("initialized")
 

@@ -3,6 +3,7 @@
 import json
 
 from tests.support.child import Child
+from tests.support.raw import RawServer
 
 
 def replies(raw, count):
@@ -24,6 +25,18 @@ def test_a_scan_searches_the_target_that_earlier_calls_chose(raw, child):
             reply = replies(raw, 2)[0]
             stopped = reply.get("error") == "TARGET_CHANGED" or reply["status"]["termination"] == "target_changed"
             assert stopped or reply["count"] == 1
+
+
+def test_a_scan_without_a_target_does_not_take_that_of_a_later_attach(tmp_path, child):
+    with RawServer(tmp_path) as raw:
+        script = raw.start("lua", script="while true do end")  # so that the others wait in line
+        raw.start("scan", pattern="00")
+        raw.start("scan_many", patterns=[{"key": "a", "pattern": "00"}])
+        raw.start("attach", pid=child.pid)
+        raw.await_progress()
+        raw.notify("cancelled", requestId=script)
+        assert [reply.get("error") for reply in replies(raw, 3)] == ["PROCESS_NOT_ATTACHED"] * 2 + [None]
+        assert raw.await_log_record(lambda record: record["tool"] == "scan")["error"] == "PROCESS_NOT_ATTACHED"
 
 
 def test_a_write_that_is_cancelled_while_it_waits_never_happens(raw, child):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.support.client import Server
+from tests.support.plugins import FAREWELL, write_plugin
 from tests.support.raw import RawServer
 
 TOOLS = ["processes", "attach", "modules", "read", "write", "dump", "chain", "scan", "scan_many", "lua", "scripts"]
@@ -42,6 +43,7 @@ def test_the_listing(detached):
     assert [tool.name for tool in tools if tool.output_schema] == ["scan", "scan_many"]
     assert [tool.name for tool in tools if tool.annotations.destructive_hint] == ["write", "lua", "scripts"]
     assert [tool.name for tool in tools if not tool.annotations.read_only_hint] == ["attach", "write", "lua", "scripts"]
+    assert [tool.name for tool in tools if tool.annotations.open_world_hint] == ["lua", "scripts"]
     for tool in tools:
         assert_flat(tool.input_schema)
         assert_flat(tool.output_schema or tool.input_schema)
@@ -99,3 +101,82 @@ def test_only_protocol_reaches_stdout_and_closing_stdin_ends_the_server(tmp_path
         assert (raw.process.communicate()[0], raw.process.returncode) == (b"", 0)
         raw.stderr.seek(0)
         assert raw.stderr.read().count(b"stray ") == 4
+
+
+@pytest.mark.parametrize(
+    ("line", "request_id", "code"),
+    [
+        (b'{"jsonrpc":"2.0","id":"a","method":"pi', None, -32700),
+        (b"[" * 100_000, None, -32700),
+        (b"5", None, -32600),
+        (b"[]", None, -32600),
+        (b"[[]]", None, -32600),
+        (b'{"jsonrpc":"2.0","method":1}', None, -32600),
+        (b'{"jsonrpc":"2.0","id":"a"}', "a", -32600),
+        (b'{"jsonrpc":"2.0","id":0}', 0, -32600),
+        (b'{"jsonrpc":"2.0","id":true}', None, -32600),
+        (rb'{"jsonrpc":"2.0","id":"\ud800"}', None, -32600),
+        (b'{"jsonrpc":"2.0","id":null,"method":"ping"}', None, -32600),
+        (b'{"jsonrpc":"1.0","id":"a","method":"ping"}', "a", -32600),
+        (b'{"jsonrpc":"2.0","id":"a","method":"unheard"}', "a", -32601),
+        (b'{"jsonrpc":"2.0","id":"a","method":"tools/call","params":{"name":"read","arguments":[]}}', "a", -32602),
+        (b'{"jsonrpc":"2.0","id":"a","method":"tools/list","params":{"cursor":"made up"}}', "a", -32602),
+    ],
+    ids=lambda value: str(value)[:50],
+)
+def test_a_bad_message_gets_one_protocol_error(raw, line, request_id, code):
+    raw.write(line)
+    reply = raw.receive()
+    assert (reply["id"], reply["error"]["code"]) == (request_id, code)
+    assert raw.reply_to(raw.request("ping")) == {}
+
+
+def test_notifications_and_responses_get_no_reply(raw):
+    raw.notify("unheard")
+    raw.notify("cancelled", requestId="unknown")
+    raw.notify("cancelled", requestId=[])
+    raw.write(b'{"jsonrpc":"2.0","id":"a","result":{}}')
+    raw.write(b'{"jsonrpc":"2.0","id":null,"error":{"code":-32700,"message":"Parse error"}}')
+    assert raw.reply_to(raw.request("ping")) == {}
+
+
+def test_an_empty_cursor_lists_the_tools(raw):
+    assert len(raw.reply_to(raw.request("tools/list", cursor=""))["tools"]) == len(TOOLS)
+
+
+def test_an_unknown_version_is_answered_with_one_that_we_speak(tmp_path):
+    with RawServer(tmp_path, version="1999-01-01") as raw:
+        assert raw.greeting["protocolVersion"] >= "2025-11-25"
+
+
+def test_a_batch_is_run_in_order(tmp_path):
+    def lua(name, script):
+        params = {"name": "lua", "arguments": {"script": script}}
+        return {"jsonrpc": "2.0", "id": name, "method": "tools/call", "params": params}
+
+    notification = {"jsonrpc": "2.0", "method": "notifications/unheard"}
+    with RawServer(tmp_path, version="2025-03-26") as raw:
+        assert raw.greeting["protocolVersion"] == "2025-03-26"
+        raw.write(json.dumps([7, lua("set", "x = 'é'"), notification, lua("get", "return x")]).encode())
+        assert raw.receive()["error"]["code"] == -32600
+        assert raw.finish("set")["success"]
+        assert raw.finish("get")["results"] == {"return": "é"}
+
+
+def test_replies_wait_for_a_client_that_reads_late(raw):
+    numbers = [raw.start("lua", script=f"return string.rep('{digit}', 40000)") for digit in range(5)]
+    assert [raw.finish(number)["results"]["return"] for number in numbers] == [str(n) * 40000 for n in range(5)]
+
+
+@pytest.mark.parametrize("stream", ["stdin", "stdout"])
+def test_a_client_that_leaves_with_replies_unread_does_not_keep_the_target_attached(tmp_path, child, stream):
+    write_plugin(tmp_path, "farewell", members=FAREWELL)
+    with RawServer(tmp_path) as raw:
+        assert raw.call("attach", pid=child.pid)["success"]
+        for _ in range(5):  # more than a pipe holds
+            raw.start("lua", script="return string.rep('x', 40000)")
+        raw.start("modules")
+        raw.await_log_record(lambda record: record["tool"] == "modules")
+        getattr(raw.process, stream).close()
+        assert raw.process.wait(30) == 0
+    assert (tmp_path / "farewell").read_text() == "True"

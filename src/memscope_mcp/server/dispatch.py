@@ -13,6 +13,7 @@ from mcp import types
 from memscope_mcp.app import App
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.scanning.scanner import scan_error
 from memscope_mcp.server.arguments import BadArgumentsError, read_arguments
 from memscope_mcp.server.call_log import CallLog, withheld
 from memscope_mcp.server.reply import Encoder, Paged, Reply, envelope
@@ -64,7 +65,7 @@ class Dispatcher:
             return await _reporting_progress(self._start(request, token), token, send_progress)
         except BadArgumentsError as error:
             return _plain_error(f"{name}: {error}")
-        except MemscopeError as error:  # the answer for a script that is stuck
+        except MemscopeError as error:  # the answer for a script that is stuck, or a scan without a target
             return self._conclude(request, envelope(error))
         finally:
             token.cancel()
@@ -81,10 +82,13 @@ class Dispatcher:
         if not request.tool.strict:
             return asyncio.wrap_future(self._app.thread.submit(lambda: self._run(request, Call(self._app, token))))
         # A scan runs beside later calls, but on the target that the earlier ones left.
-        turn = self._app.thread.submit(lambda: self._app.session.current)
+        turn = self._app.thread.submit(self._app.session.lease)
 
         async def scan() -> types.CallToolResult:
-            call = Call(self._app, token, await asyncio.wrap_future(turn))
+            try:
+                call = Call(self._app, token, await asyncio.wrap_future(turn))
+            except MemscopeError as error:
+                raise scan_error(error, error.error) from None
             return await asyncio.wrap_future(self._scan_threads.submit(self._run, request, call))
 
         return scan()

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+from collections.abc import AsyncIterator
 from typing import Any, cast
 
 import anyio
@@ -10,12 +11,15 @@ from mcp import types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
+from mcp.shared.exceptions import MCPError
+from mcp.shared.message import SessionMessage
 
 from memscope_mcp import __version__
 from memscope_mcp.app import App
 from memscope_mcp.paths import DataFolder
 from memscope_mcp.server.arguments import input_schema
 from memscope_mcp.server.dispatch import Dispatcher
+from memscope_mcp.server.framing import messages_in
 from memscope_mcp.server.instructions import instructions
 from memscope_mcp.server.tools import TOOLS
 from memscope_mcp.server.tools.tool import Tool
@@ -36,12 +40,12 @@ def serve(settings: Settings, folder: DataFolder) -> None:
     _hang_up_on_signals(loop, wire)
     if sys.platform == "win32":
         keep_awake(loop)
+    wire.start(loop)
     try:
         loop.run_until_complete(_serve(_mcp_server(app, dispatcher), wire))
-    except* OSError:
-        pass  # the client went away while a reply was on its way
     finally:
         dispatcher.close()
+        wire.close()
         loop.close()
 
 
@@ -60,13 +64,24 @@ def _hang_up_on_signals(loop: asyncio.AbstractEventLoop, wire: Wire) -> None:
 
 
 async def _serve(server: Server[Any], wire: Wire) -> None:
-    lines = cast("anyio.AsyncFile[str]", wire.lines())  # the transport only iterates over it
-    async with stdio_server(lines, anyio.wrap_file(wire.output)) as (incoming, outgoing):
+    async def messages() -> AsyncIterator[str]:
+        async for line in wire.lines():
+            for message in messages_in(line):
+                if isinstance(message, str):
+                    yield message
+                else:
+                    await outgoing.send(SessionMessage(message))
+
+    # The transport only iterates over the one, and writes to and flushes the other.
+    source, sink = cast("anyio.AsyncFile[str]", messages()), cast("anyio.AsyncFile[str]", wire)
+    async with stdio_server(source, sink) as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
 
 
 def _mcp_server(app: App, dispatcher: Dispatcher) -> Server[Any]:
-    async def list_tools(_context: object, _params: object) -> types.ListToolsResult:
+    async def list_tools(_context: object, params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
+        if params and params.cursor:
+            raise MCPError(types.INVALID_PARAMS, "Invalid cursor: the list has only one page.")
         return types.ListToolsResult(tools=[_listing(tool) for tool in TOOLS])
 
     async def call_tool(
@@ -94,7 +109,7 @@ def _listing(tool: Tool) -> types.Tool:
             read_only_hint=tool.read_only,
             destructive_hint=tool.destructive,
             idempotent_hint=tool.idempotent,
-            open_world_hint=False,
+            open_world_hint=tool.runs_lua,  # a script can reach files, programs and plugins
         ),
     )
     if tool.strict:

@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+import queue
 import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import TextIO
+
+_LAST_REPLIES_SECONDS = 2
 
 
 def claim_stdout() -> TextIO:
@@ -18,22 +21,41 @@ def claim_stdout() -> TextIO:
 
 
 class Wire:
-    """Afterwards descriptor 0 reads nothing."""
+    """Afterwards descriptor 0 reads nothing.
+
+    Daemon threads read and write, because a call that waits for the client cannot be interrupted at shutdown.
+    """
 
     def __init__(self) -> None:
-        self.output = claim_stdout()
+        self._output = claim_stdout().fileno()
         self._input = os.dup(0)
         nothing = os.open(os.devnull, os.O_RDONLY)
         os.dup2(nothing, 0)
         os.close(nothing)
         self._lines: asyncio.Queue[bytes] = asyncio.Queue()
+        self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._sending_ended = threading.Event()
+
+    def start(self, loop: asyncio.AbstractEventLoop) -> None:
+        for name, work in (("stdin", self._pump), ("stdout", self._send)):
+            threading.Thread(target=work, args=[loop], name=name, daemon=True).start()
 
     async def lines(self) -> AsyncIterator[str]:
-        # A daemon thread, because a read that waits for the client cannot be interrupted at shutdown.
-        threading.Thread(target=self._pump, args=[asyncio.get_running_loop()], name="stdin", daemon=True).start()
         while line := await self._lines.get():
             if line.strip():
                 yield line.decode("utf-8-sig", errors="replace")
+
+    async def write(self, text: str) -> None:
+        """Never waits, so that a client which has stopped reading cannot keep the server from detaching."""
+        self._unsent.put(text.encode(errors="replace"))
+
+    async def flush(self) -> None:
+        pass  # the SDK calls it, but nothing is held back
+
+    def close(self) -> None:
+        """Gives the client a moment to take the last replies."""
+        self._unsent.put(None)
+        self._sending_ended.wait(_LAST_REPLIES_SECONDS)
 
     def hang_up(self) -> None:
         """Act as if the client had closed its end. Call it on the event loop."""
@@ -45,3 +67,14 @@ class Wire:
                 for line in os.fdopen(self._input, "rb", closefd=False):
                     loop.call_soon_threadsafe(self._lines.put_nowait, line)
             loop.call_soon_threadsafe(self.hang_up)
+
+    def _send(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            for data in iter(self._unsent.get, None):
+                while data:
+                    data = data[os.write(self._output, data) :]
+        except OSError:  # the client has gone
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(self.hang_up)
+        finally:
+            self._sending_ended.set()
