@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from memscope_mcp.backends import native_host, open_dump
+from memscope_mcp.backends.routines import load_routine
 from memscope_mcp.calls.caller import Caller
 from memscope_mcp.extensions.core import CORE_EXTENSIONS
 from memscope_mcp.extensions.core.parts import Server
@@ -34,7 +35,7 @@ class App:
         self.folder = folder
         self.log = SessionLog(folder.session_logs)
         self.session = DebugSession(native_host(), settings)
-        self.scanner = Scanner(self.session)
+        self.scanner = Scanner(self.session, load_routine)
         self.session.on_attach |= {"session log": self.log.prune, "scanner": self.scanner.warm_up}
         self.scripts = SavedScripts(folder.scripts)
         self.thread = SessionThread()

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from memscope_mcp.backends.routines import load_routine
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.scanning.engine import Pass, Query, Workers
@@ -26,9 +27,9 @@ def pool():
         yield pool
 
 
-def run(pool, target, within, query, chunk_size=PAGE, helpers=0):
+def run(pool, target, within, query, chunk_size=PAGE, helpers=0, load=load_routine):
     plan = Plan(target, within, lambda row: row.readable)
-    scan = Pass(target, plan, query, Workers(pool, helpers, BufferPool(chunk_size)), Token())
+    scan = Pass(target, plan, query, Workers(pool, helpers, BufferPool(chunk_size), load), Token())
     scan.run()
     return scan
 
@@ -82,7 +83,8 @@ def test_agrees_with_a_naive_matcher(pool, seed):
     within = rng.choice([[Span(0, 1 << 47)], [Span(edges[0], edges[3])], [Span(*edges[:2]), Span(*edges[2:])]])
     patterns = [random_pattern(rng, target.memory) for _ in range(rng.choice([1, 1, 1, 2, 2, 5, 32]))]
     query = Query(patterns, rng.choice([1, 7, 500, 100_000]), rng.random() < 0.8, rng.choice([1, 1, 1, 3, 8]))
-    scan = run(pool, target, within, query, rng.choice([97, 1000, PAGE, 3 * PAGE + 1, 1 << 20]), rng.randrange(3))
+    chunk_size = rng.choice([97, 1000, PAGE, 3 * PAGE + 1, 1 << 20])
+    scan = run(pool, target, within, query, chunk_size, rng.randrange(3), load_routine if seed % 5 else None)
     for pattern, finding in zip(patterns, scan.tally.findings, strict=True):
         hits, gap = naive(target, within, pattern, query.wanted, query.alignment)
         assert (finding.count, finding.first_gap is not None) == (len(hits), gap)
@@ -98,7 +100,7 @@ def test_untouched_memory_is_read_only_while_zeros_can_be_a_hit(pool):
     assert scan.counters["bytes"] < 3 * PAGE
 
 
-def test_a_pattern_returns_to_hyperscan_once_it_is_rare_again(pool):
+def test_a_pattern_returns_to_the_kernels_once_it_is_rare_again(pool):
     target = FakeTarget(BASE, b"\xab\xcd" * PAGE + bytes(200 * PAGE))
     scan = run(pool, target, [Span(0, 1 << 47)], Query([Pattern.exact(b"\xab\xcd")], 100_000, False))
     assert scan.tally.findings[0].count == PAGE

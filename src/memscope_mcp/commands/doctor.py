@@ -15,7 +15,6 @@ from memscope_mcp.commands.clients import ANY_CLIENT, CLIENTS, Launch
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.paths import DataFolder
 from memscope_mcp.plugins.loader import Refusal
-from memscope_mcp.scanning.scanner import import_matchers
 from memscope_mcp.settings import Settings
 from memscope_mcp.target import read_prefix
 
@@ -44,11 +43,12 @@ def _platform(app: App) -> Iterator[Finding]:
     system = f"{app.session.host.platform} {platform.machine()}"
     yield Finding(OK, f"memscope-mcp {__version__} on {system}, Python {platform.python_version()}")
     try:
-        import_matchers()
+        if app.scanner.load_matchers():
+            yield Finding(OK, "Pattern scans use AVX2")
+        else:
+            yield Finding(NOTE, "Pattern scans are slower here: there is no AVX2, or the system forbids new code")
     except ImportError as error:
         yield Finding(PROBLEM, f"Scans cannot run: {error}")
-    else:
-        yield Finding(OK, "The scanner's libraries load")
 
 
 def _permissions(app: App) -> Iterator[Finding]:

@@ -1,1 +1,1 @@
-"""Pattern scans. Only `matcher` brings in Hyperscan and NumPy, so it is imported late."""
+"""Scans for patterns, values and pointers. The subpackages bring in NumPy, so they are imported late."""

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, wait
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,11 +17,14 @@ from memscope_mcp.settings import MIB
 from memscope_mcp.target import Target
 
 if TYPE_CHECKING:
-    from memscope_mcp.scanning.matcher import Matcher
+    from memscope_mcp.scanning.matching.matcher import Matcher
 
 EXHAUSTED = "scope_exhausted"
 READER_ERROR = "reader_error"
 _PROGRESS_SECONDS = 0.25
+
+Routine = Callable[[int, memoryview], int]
+RoutineLoader = Callable[[bytes], Routine | None]  # makes machine code callable in our own process, if it can
 
 
 class Query(NamedTuple):
@@ -35,6 +38,7 @@ class Workers(NamedTuple):
     pool: Executor
     helpers: int  # beside the calling thread
     buffers: BufferPool
+    load_routine: RoutineLoader | None = None
 
 
 class Pass:
@@ -71,10 +75,11 @@ class Pass:
             self._stop(Stop.TARGET_CHANGED, "The target has exited.")
 
     def _work(self) -> None:
-        from memscope_mcp.scanning.matcher import Matcher
+        from memscope_mcp.scanning.matching.matcher import Matcher
 
+        matcher = Matcher(self._query.patterns, self._query.alignment, self._workers.load_routine)
         with self._workers.buffers.borrow() as buffer:
-            self._take_chunks(ChunkReader(self._target, buffer), Matcher(self._query.patterns, self._query.alignment))
+            self._take_chunks(ChunkReader(self._target, buffer), matcher)
 
     def _take_chunks(self, reader: ChunkReader, matcher: "Matcher") -> None:
         try:

@@ -1,6 +1,5 @@
 """Runs scans under a lease."""
 
-import importlib
 import os
 import sys
 import time
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from memscope_mcp.cancel import Stop, Token
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.scanning.cursor import Cursors, stale
-from memscope_mcp.scanning.engine import READER_ERROR, Pass, Query, Workers
+from memscope_mcp.scanning.engine import READER_ERROR, Pass, Query, RoutineLoader, Workers
 from memscope_mcp.scanning.outcome import Outcome
 from memscope_mcp.scanning.pattern import Pattern
 from memscope_mcp.scanning.plan import Plan
@@ -22,8 +21,9 @@ from memscope_mcp.session.lease import Lease
 from memscope_mcp.settings import MIB
 from memscope_mcp.target import Span
 
-CHUNK_SIZE = MIB // 2 if sys.platform == "win32" else 4 * MIB  # the best that was measured
-_MAX_THREADS = 4  # more would wait for the memory bus and the GIL
+_THREADS = min(os.cpu_count() or 1, 4)  # more would wait for the memory bus and the GIL
+# The best that was measured. On Linux each chunk costs about 0.1 ms in Python, and all should fit in the cache.
+CHUNK_SIZE = MIB // 2 if sys.platform == "win32" else 4 * MIB if _THREADS > 2 else 8 * MIB
 _SCAN_CODES = {
     Code.NOT_ATTACHED: Code.PROCESS_NOT_ATTACHED,
     Code.TARGET_EXITED: Code.TARGET_CHANGED,
@@ -32,11 +32,12 @@ _SCAN_CODES = {
 
 
 class Scanner:
-    def __init__(self, session: DebugSession) -> None:
+    def __init__(self, session: DebugSession, load_routine: RoutineLoader | None = None) -> None:
         self.cursors = Cursors()
         self._session = session
-        helpers = min(os.cpu_count() or 1, _MAX_THREADS) - 1
-        self.workers = Workers(ThreadPoolExecutor(max(helpers, 1), "scan-helper"), helpers, BufferPool(CHUNK_SIZE))
+        helpers = _THREADS - 1
+        pool = ThreadPoolExecutor(max(helpers, 1), "scan-helper")
+        self.workers = Workers(pool, helpers, BufferPool(CHUNK_SIZE), load_routine)
 
     def scan(
         self,
@@ -54,7 +55,7 @@ class Scanner:
 
         A cursor gives `resume_at` and `generation`. `lease` is the one that was current when the scan was asked for.
         """
-        import_matchers()  # before the clock starts
+        self.load_matchers()  # before the clock starts
         started = time.monotonic()
         query = Query(patterns, wanted or options.max_matches, options.mode != "count", alignment)
         try:
@@ -76,8 +77,14 @@ class Scanner:
         return outcome
 
     def warm_up(self) -> None:
-        """Load NumPy and Hyperscan in the background, so that neither start-up nor the first scan waits for them."""
-        self.workers.pool.submit(import_matchers)
+        """Loads the matchers in the background, so that neither start-up nor the first scan waits for them."""
+        self.workers.pool.submit(self.load_matchers)
+
+    def load_matchers(self) -> bool:
+        """Whether the kernels can run here."""
+        from memscope_mcp.scanning.matching import kernels, matcher  # noqa: F401 - the second brings NumPy
+
+        return bool(self.workers.load_routine and kernels.can_run_kernels(self.workers.load_routine))
 
     def close(self) -> None:
         self.workers.pool.shutdown()
@@ -86,7 +93,3 @@ class Scanner:
 def scan_error(error: MemscopeError, otherwise: Code, **extra: str) -> MemscopeError:
     """A failure under the code that scans have for it."""
     return error.recoded(_SCAN_CODES.get(error.error, otherwise), **extra)
-
-
-def import_matchers() -> None:
-    importlib.import_module("memscope_mcp.scanning.matcher")

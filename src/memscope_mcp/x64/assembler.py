@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from memscope_mcp.x64 import iced
 
 _SIZES = {"byte": 8, "word": 16, "dword": 32, "qword": 64}
+_VECTORS = {128: ("XMM", "XMMM128"), 256: ("YMM", "YMMM256")}
 _ICED_NAMES = {"ret": "retnq", "nop": "nopd", "leave": "leaveq", "jz": "je", "jnz": "jne"}
 _MEMORY = re.compile(r"(?:(byte|word|dword|qword) )?(?:(fs|gs):)?\[(.+)\]")
 _NAME = re.compile(r"[a-z_]\w*")
@@ -85,11 +86,14 @@ def _encode(line: str, address: int, label: Callable[[str], int]) -> bytes:
 def _instruction(mnemonic: str, operands: list[_Operand]) -> iced.Instruction:
     register_bits = next((operand.bits for operand in operands if operand.kind == "reg"), 64)
     choices = [
-        (f"RM{operand.bits or register_bits}", "RM64", "M", "MEM") if operand.kind == "mem" else operand.spellings
+        (f"RM{operand.bits or register_bits}", "RM64", "M", "MEM", "M8", *_VECTORS.get(register_bits, ())[1:])
+        if operand.kind == "mem"
+        else operand.spellings
         for operand in operands
     ]
+    name = f"VEX_{mnemonic.upper()}" if mnemonic.startswith("v") else mnemonic.upper()
     for spellings in product(*choices):
-        opcode = getattr(iced.Code, "_".join((mnemonic.upper(), *spellings)), None)
+        opcode = getattr(iced.Code, "_".join((name, *spellings)), None)
         if opcode is not None and iced.OpCodeInfo(opcode).mode64:
             kinds = [operand.kind for operand in operands]
             if spellings[-1:] == ("IMM64",):
@@ -103,7 +107,7 @@ def _instruction(mnemonic: str, operands: list[_Operand]) -> iced.Instruction:
 def _operand(text: str, label: Callable[[str], int]) -> _Operand:
     if register := _register(text):
         bits = 8 * iced.RegisterExt.size(register)
-        spellings = ("XMM",) if bits == 128 else (f"R{bits}", f"RM{bits}", text.upper())
+        spellings = _VECTORS.get(bits) or (f"R{bits}", f"RM{bits}", text.upper())
         return _Operand("reg", register, spellings, bits)
     if memory := _MEMORY.fullmatch(text):
         size, segment, terms = memory.groups()

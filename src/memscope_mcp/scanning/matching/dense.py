@@ -1,23 +1,13 @@
 """Matches with NumPy, whose cost does not grow with the number of hits."""
 
-from functools import lru_cache
-
 import numpy as np
 from numpy.typing import NDArray
 
-from memscope_mcp.scanning.anchor import surprise
+from memscope_mcp.scanning.matching.rarity import checks_of
 from memscope_mcp.scanning.pattern import Pattern
 
 _BLOCK = 256 << 10  # bounds the temporary arrays, and keeps them in the cache
 _FEW_LEFT = 64  # once fewer than one start in this many is left, indexing beats comparing them all
-
-
-@lru_cache(maxsize=256)
-def _tests(pattern: Pattern) -> list[tuple[int, int, int]]:
-    """(offset, value, mask) of each byte that is not wild: each value once, rarest first, and then the repeats."""
-    bits = surprise(pattern)
-    tests = [(offset, value, mask) for offset, (value, mask) in enumerate(zip(*pattern, strict=True)) if mask]
-    return sorted(tests, key=lambda test: (pattern.values.index(test[1]) < test[0], -bits[test[0]]))
 
 
 def find_dense(pattern: Pattern, data: memoryview, starts: range, most: int) -> list[int]:
@@ -33,9 +23,9 @@ def find_dense(pattern: Pattern, data: memoryview, starts: range, most: int) -> 
 
 
 def _find_in_block(pattern: Pattern, memory: NDArray[np.uint8], starts: range, most: int) -> list[int]:
-    tests = iter(_tests(pattern))
+    checks = iter(checks_of(pattern))
     matching = np.ones(len(starts), np.bool_)
-    for offset, value, mask in tests:
+    for offset, value, mask in checks:
         column = memory[starts.start + offset : starts.stop + offset : starts.step]
         matching &= (column if mask == 0xFF else column & mask) == value
         if np.count_nonzero(matching) * _FEW_LEFT < len(starts):
@@ -43,7 +33,7 @@ def _find_in_block(pattern: Pattern, memory: NDArray[np.uint8], starts: range, m
     hits = np.flatnonzero(matching)
     hits *= starts.step
     hits += starts.start
-    for offset, value, mask in tests:
+    for offset, value, mask in checks:
         if not len(hits):
             break
         hits = hits[memory[hits + offset] & mask == value]

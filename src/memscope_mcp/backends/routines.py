@@ -1,0 +1,45 @@
+"""Runs machine code in the server's own process."""
+
+import ctypes
+import mmap
+import platform
+import sys
+from collections.abc import Callable
+
+
+def load_routine(code: bytes) -> Callable[[int, memoryview], int] | None:
+    """A function of an integer and a writable buffer's address. It releases the GIL, and is never freed.
+
+    None on another processor than x64, or where the system forbids new code.
+    """
+    if platform.machine().lower() not in ("x86_64", "amd64") or not (address := _executable_copy(code)):
+        return None
+    function = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint64)(address)
+    return lambda number, buffer: function(number, ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
+
+
+if sys.platform == "win32":
+    _COMMIT_AND_RESERVE, _READ_WRITE, _EXECUTE_READ = 0x3000, 0x04, 0x20
+
+    def _executable_copy(code: bytes) -> int | None:
+        kernel32, size = ctypes.WinDLL("kernel32"), ctypes.c_size_t(len(code))
+        kernel32.VirtualAlloc.restype = ctypes.c_void_p
+        if not (page := ctypes.c_void_p(kernel32.VirtualAlloc(None, size, _COMMIT_AND_RESERVE, _READ_WRITE))):
+            return None
+        ctypes.memmove(page, code, len(code))
+        if not kernel32.VirtualProtect(page, size, _EXECUTE_READ, ctypes.byref(ctypes.c_uint32())):
+            return None
+        kernel32.FlushInstructionCache(ctypes.c_void_p(-1), page, size)
+        return page.value
+
+else:
+
+    def _executable_copy(code: bytes) -> int | None:
+        libc, size = ctypes.CDLL(None), ctypes.c_size_t(len(code))
+        libc.mmap.restype = ctypes.c_ssize_t
+        private = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        address: int = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, private, -1, ctypes.c_long(0))
+        if address == -1:
+            return None
+        ctypes.memmove(address, code, len(code))
+        return None if libc.mprotect(ctypes.c_void_p(address), size, mmap.PROT_READ | mmap.PROT_EXEC) else address

@@ -1,0 +1,1 @@
+"""Finds patterns in a buffer of our own."""

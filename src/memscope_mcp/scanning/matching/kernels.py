@@ -1,0 +1,230 @@
+"""The AVX2 loops that find patterns, and the layout of what they read.
+
+A loop tests a few *probes*, bytes at fixed distances, at 32 places at once. What passes is checked against the whole
+pattern. The code is the same for all patterns, which reach it only as a table.
+"""
+
+import struct
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from memscope_mcp.scanning.engine import Routine, RoutineLoader
+from memscope_mcp.x64.assembler import assemble
+from memscope_mcp.x64.conventions import SYSTEM_V, WINDOWS
+
+MAX_PROBES, BUCKETS = 4, 8
+
+# A table: two vectors for each probe, the probes' distances, and the offset of each bucket's first entry or 0.
+TABLE = struct.Struct(f"<{64 * MAX_PROBES}s{MAX_PROBES}I{BUCKETS}I")
+_DISTANCES, _BUCKETS = 64 * MAX_PROBES, 68 * MAX_PROBES
+# An entry: the offset of the next or 0, its slot, the first probe's place in the pattern, and the pattern's size.
+# Its checks follow, and end with a mask of 0.
+ENTRY, CHECK = struct.Struct("<4I"), struct.Struct("<HBB")
+# The arguments are a job and the data. A job: room for the data's address, its size, the table, where the next
+# (slot, offset) goes, and each slot's allowance.
+JOB = struct.Struct("<4Q")
+# A check takes its own size from the allowance. The loop returns 0 as soon as one is overdrawn, and otherwise 1.
+HIT_COST = 1024
+
+_SAVED = ("rbx", "rbp", "rsi", "rdi", "r12", "r13", "r14", "r15")
+_PLACE, _VECTORS, _FRAME = 128, 136, 296  # above the lanes that passed
+_HAS_AVX2 = """
+    mov r8, rbx
+    xor eax, eax
+    cpuid
+    cmp eax, 7
+    jb no
+    mov eax, 1
+    cpuid
+    bt ecx, 27  ; the system has switched XSAVE on
+    jae no
+    xor ecx, ecx
+    xgetbv
+    not eax
+    test eax, 6  ; and saves the whole of each vector
+    jnz no
+    mov eax, 7
+    cpuid
+    mov eax, ebx
+    and eax, 32
+    jmp done
+no:
+    xor eax, eax
+done:
+    mov rbx, r8
+    ret
+"""
+
+
+class Shape(NamedTuple):
+    """By nibbles, a probe's two vectors give the buckets that admit each low and each high half of a byte.
+
+    Otherwise its first vector is the one byte that it must be, and there is one bucket.
+    """
+
+    probes: int
+    by_nibbles: bool
+
+
+@cache
+def can_run_kernels(load: RoutineLoader) -> bool:
+    has_avx2 = load(assemble(_HAS_AVX2, 0).code)
+    return bool(has_avx2 and has_avx2(0, memoryview(bytearray(1))))
+
+
+@cache
+def kernel(load: RoutineLoader, shape: Shape) -> Routine:
+    if not (routine := load(assemble(_source(shape), 0).code)):
+        raise MemoryError("there is no room for the scanner's code")
+    return routine
+
+
+def _source(shape: Shape) -> str:
+    """rbp holds the job, rbx the table, rsi the place, rdi the last place for a whole step, r8 to r11 the distances."""
+    vectors = range(2 if shape.by_nibbles else 4)
+    step = 32 * len(vectors)
+    convention = WINDOWS if sys.platform == "win32" else SYSTEM_V
+    probe = _probe_nibbles if shape.by_nibbles else _probe_byte
+
+    def each(numbers: range, line: Callable[[int], str]) -> str:
+        return "\n".join(map(line, numbers))
+
+    return f"""
+    {each(range(8), lambda n: f"push {_SAVED[n]}")}
+    mov rbp, {convention.integer_place(1)}
+    mov rsi, {convention.integer_place(2)}
+    mov [rbp], rsi
+    add [rbp+8], rsi
+    sub rsp, {_FRAME}
+    {each(range(10), lambda n: f"vmovdqu [rsp+{_VECTORS + 16 * n}], xmm{6 + n}")}
+    mov rbx, [rbp+16]
+    {each(range(2 * MAX_PROBES), lambda n: f"vmovdqu ymm{8 + n}, [rbx+{32 * n}]")}
+    {each(range(MAX_PROBES), lambda n: f"mov r{8 + n}d, [rbx+{_DISTANCES + 4 * n}]")}
+    vmovdqu ymm7, [nibble]
+    mov rdi, [rbp+8]
+    sub rdi, r{7 + shape.probes}
+    sub rdi, {step}
+    jmp more
+    align 32
+step:
+    {each(range(step // 64), lambda n: f"prefetcht0 [rsi+{1024 + 64 * n}]")}
+    {each(vectors, lambda vector: each(range(shape.probes), lambda number: probe(vector, number)))}
+    vpor ymm4, ymm0, ymm1
+    {each(vectors[2:], lambda n: f"vpor ymm4, ymm4, ymm{n}")}
+    vptest ymm4, ymm4
+    jnz passed
+next_step:
+    add rsi, {step}
+more:
+    cmp rsi, rdi
+    jle step
+    mov eax, 1
+    cmp rsi, [rbp+8]
+    jae done
+    {each(vectors, lambda n: f"vpcmpeqb ymm{n}, ymm7, ymm7")}  ; near the end, every place is checked
+passed:
+    {each(vectors, lambda n: f"vmovdqu [rsp+{32 * n}], ymm{n}")}
+    {_checking(step, (1 << 64) - 1 if shape.by_nibbles else 0x0101010101010101)}
+done:
+    {each(range(10), lambda n: f"vmovdqu xmm{6 + n}, [rsp+{_VECTORS + 16 * n}]")}
+    vzeroupper
+    add rsp, {_FRAME}
+    {each(range(8), lambda n: f"pop {_SAVED[7 - n]}")}
+    ret
+nibble:
+    db {"0f" * 32}
+"""
+
+
+def _bytes_at(vector: int, number: int) -> str:
+    return f"[rsi+r{8 + number}+{32 * vector}]" if number else f"[rsi+{32 * vector}]"
+
+
+def _probe_byte(vector: int, number: int) -> str:
+    if not number:
+        return f"vpcmpeqb ymm{vector}, ymm8, {_bytes_at(vector, 0)}"
+    return f"vpcmpeqb ymm4, ymm{8 + 2 * number}, {_bytes_at(vector, number)}\n vpand ymm{vector}, ymm{vector}, ymm4"
+
+
+def _probe_nibbles(vector: int, number: int) -> str:
+    return f"""
+    vmovdqu ymm4, {_bytes_at(vector, number)}
+    vpsrlw ymm5, ymm4, 4
+    vpand ymm4, ymm4, ymm7
+    vpand ymm5, ymm5, ymm7
+    vpshufb ymm4, ymm{8 + 2 * number}, ymm4
+    vpshufb ymm5, ymm{9 + 2 * number}, ymm5
+    vpand ymm{4 if number else vector}, ymm4, ymm5
+    {f"vpand ymm{vector}, ymm{vector}, ymm4" if number else ""}"""
+
+
+def _checking(step: int, bucket_bits: int) -> str:
+    """Goes through the lanes on the stack, a word (r13, at r12) at a time, and each of their buckets' entries (r14)."""
+    return f"""
+    xor r12d, r12d
+    mov r15, {bucket_bits}
+word:
+    mov r13, [rsp+r12]
+    and r13, r15
+    jnz bucket
+next_word:
+    add r12d, 8
+    cmp r12d, {step}
+    jb word
+    jmp next_step
+bucket:
+    bsf rax, r13
+    btr r13, rax
+    mov r14d, eax
+    shr eax, 3
+    add rax, r12
+    add rax, rsi
+    mov [rsp+{_PLACE}], rax
+    and r14d, 7
+    mov r14d, [rbx+4*r14+{_BUCKETS}]
+entry:
+    test r14d, r14d
+    jnz fits
+    test r13, r13
+    jnz bucket
+    jmp next_word
+fits:
+    add r14, rbx
+    mov rdx, [rsp+{_PLACE}]
+    mov eax, [r14+8]
+    sub rdx, rax  ; where the pattern would start
+    cmp rdx, [rbp]
+    jl next_entry
+    mov eax, [r14+12]
+    add rax, rdx
+    cmp rax, [rbp+8]
+    jg next_entry
+    lea rcx, [r14+{ENTRY.size}]
+check:
+    movzx eax, word [rcx]
+    movzx eax, byte [rdx+rax]
+    and al, [rcx+3]
+    cmp al, [rcx+2]
+    lea rcx, [rcx+{CHECK.size}]
+    jne charge
+    cmp byte [rcx+3], 0
+    jne check
+    mov rax, [rbp+24]
+    sub rdx, [rbp]
+    mov [rax+4], edx
+    mov edx, [r14+4]
+    mov [rax], edx
+    add qword [rbp+24], 8
+    add rcx, {HIT_COST}
+charge:
+    sub rcx, r14
+    sub rcx, {ENTRY.size}
+    mov eax, [r14+4]
+    sub [rbp+8*rax+{JOB.size}], rcx
+    mov eax, 0
+    js done
+next_entry:
+    mov r14d, [r14]
+    jmp entry"""
