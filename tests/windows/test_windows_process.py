@@ -1,14 +1,19 @@
+import shutil
 import sys
 from pathlib import Path
 
 import pefile
 
+from memscope_mcp.backends.windows import toolhelp
+from memscope_mcp.backends.windows.api import Win32
+from memscope_mcp.backends.windows.handle import READ_ACCESS, ProcessHandle
+from memscope_mcp.backends.windows.peb import Peb
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.target import PAGE_GUARD
-from tests.support.child import PAGE
+from tests.support.child import LIBRARY, PAGE, copy_as
 from tests.support.client import span
 from tests.support.foreign_code import ForeignCode
-from tests.support.workloads import Workloads
+from tests.support.workloads import Workloads, events
 
 
 def test_sections_agree_with_pefile(session, child):
@@ -37,6 +42,38 @@ def test_every_export_of_kernel32_is_where_the_loader_says(session, child):
         assert address == child.do("symbol", module.base, text=export.name.decode()), export.name
         forwarded += bool(export.forwarder)
     assert forwarded > 50
+
+
+def test_the_loaders_list_agrees_with_toolhelp(child):
+    child.do("load", text=str(LIBRARY))
+    with ProcessHandle(Win32(), child.pid, READ_ACCESS) as handle:
+        assert Peb(handle).modules() == toolhelp.modules(handle.win32, child.pid)
+
+
+def test_a_module_with_a_foreign_name_and_a_long_path(session, child, tmp_path):
+    top = Path("\\\\?\\" + str(tmp_path), "f" * 100)
+    library = copy_as(LIBRARY, top / ("g" * 100) / ("h" * 100) / "ライブラリ-Ж.dll")
+    try:
+        base = child.do("load", text=str(library))
+        module = session.attach(None, child.pid).modules.require(library.name)
+        assert module.base == base and module.path.endswith(str(library)[4:])
+    finally:
+        child.kill()
+        shutil.rmtree(top)  # which pytest could not, without the prefix
+
+
+def test_what_windows_reads_for_every_exception_is_watched_only_for_writes(server, child):
+    work = Workloads(child)
+    peb = work.run(work.code("entry:\nmov rax, gs:[0x60]\nret")["entry"])
+    for address, size in [(peb + 0x50, 4), (peb + 0xB8, 8), (peb + 0xBE, 1), (0x7FFE0308, 1)]:
+        refusal = server.lua_failure("INVALID_ADDRESS", f"watchMemory({address}, {size}, 'access')")
+        assert "Windows itself" in refusal["detail"]
+    assert server.lua(f"return stopEvents(watchMemory({peb + 0xBC}, 4, 'write'))")
+    watch = server.lua(f"return watchMemory({peb + 0xB8}, 4, 'access')")  # its neighbour, NumberOfProcessors
+    labels = work.code("entry:\nmov rdx, rcx\nhere:\nmov eax, [rdx]\nret")
+    work.run(labels["entry"], peb + 0xB8)
+    rows = events(server, watch)
+    assert labels["here"] in [row.get("address") for row in rows], rows
 
 
 def test_api_sets_lead_to_their_host(session, child):

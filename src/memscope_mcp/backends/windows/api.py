@@ -10,9 +10,11 @@ from ctypes import c_void_p as PTR  # noqa: N812
 from ctypes import c_wchar, c_wchar_p
 from typing import Any
 
+ERROR_INVALID_FUNCTION = 1
 ERROR_ACCESS_DENIED = 5
 ERROR_NO_MORE_FILES = 18
 ERROR_BAD_LENGTH = 24
+ERROR_NOT_SUPPORTED = 50
 ERROR_INVALID_PARAMETER = 87
 ERROR_MORE_DATA = 234
 ERROR_PARTIAL_COPY = 299

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from memscope_mcp.address import hex_address
 from memscope_mcp.backends.windows.freeze import FrozenThread, frozen
 from memscope_mcp.backends.windows.guardian import BLOCK_SIZE, Guardian
-from memscope_mcp.backends.windows.handle import EXIT_GRACE_MS, ProcessHandle
+from memscope_mcp.backends.windows.handle import EXIT_GRACE_MS, ProcessHandle, ShadowStack, shadow_stack_policy
 from memscope_mcp.backends.windows.threads import WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.target import EXECUTABLE, WRITABLE, Libraries, Protection, Target, Watchpoint, target_exited
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from memscope_mcp.backends.windows.watch import Watcher
 
 _MEM_COMMIT_AND_RESERVE, _MEM_RELEASE = 0x3000, 0x8000
-_USER_SHADOW_STACK_POLICY = 15
 _GUARDIAN_IDLE_SECONDS = 0.3
 _THREAD_ID_IN_TEB = 0x48
 
@@ -120,9 +119,7 @@ class WindowsControl:
         return self._watcher.add(watched, reads=reads)
 
     def has_shadow_stack(self) -> bool:
-        flags = c_uint32()  # stays 0 where Windows is too old to know the policy
-        self._win32.GetProcessMitigationPolicy(self._handle.value, _USER_SHADOW_STACK_POLICY, byref(flags), 4)
-        return bool(flags.value & 1)
+        return ShadowStack.ENABLED in shadow_stack_policy(self._win32, self._handle.value)
 
     def thread_id_offset(self) -> int | None:
         return _THREAD_ID_IN_TEB

@@ -2,6 +2,7 @@
 
 import re
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -11,6 +12,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.target import SuspendedThread, Target, read_prefix
 
 _HANDLER_STACK = 32 << 10
+_REFUSAL_SECONDS = 2
 _CODE_SEGMENT_OFFSET = 0x38
 # A CONTEXT from its flags on: they say x64; MXCSR; then the segments, of which code and stack are always the same.
 _SAVED_CONTEXT = re.compile(rb"(?<=.\0\x10.....)\x33\0.{8}\x2B\0", re.DOTALL)
@@ -35,6 +37,9 @@ class FrozenThread:
             self.next_instruction = new
         for context, address in self._saved_contexts().items() if new_addresses else ():
             if (new := new_addresses.get(address)) and self._target.control:
+                if not self._threads.may_move(self._target):  # Windows would refuse only later, and in the target
+                    detail = "Cannot move a thread out of the patch: the target's stack protection forbids it."
+                    raise MemscopeError(Code.THREAD_FAILED, detail)
                 self._target.control.write(context + RIP_OFFSET, struct.pack("<Q", new))
 
     def context(self) -> bytes:
@@ -58,14 +63,19 @@ class FrozenThread:
 
 @contextmanager
 def frozen(threads: WindowsThreads, target: Target, guardian: Guardian | None) -> Iterator[list[FrozenThread]]:
-    """Lists threads until no new one appears. Raises OSError if one that cannot be stopped does not go away."""
+    """Lists threads until nothing changes. Raises OSError if one that cannot be stopped does not go away."""
     pid = target.identity.process.pid
     settled = {guardian.tid} if guardian else set()
-    refusals: dict[int, int] = {}
+    tried: set[int] = set()  # one that had ended is tried again if listed, since its id may be a new thread's by then
+    first_refusals: dict[int, float] = {}
     stopped: list[FrozenThread] = []
     with ExitStack() as stack:
-        while fresh := [thread.tid for thread in target.threads() if thread.tid not in settled]:
-            for tid in fresh:
+        is_changing = True
+        while is_changing:
+            running = [thread.tid for thread in target.threads() if thread.tid not in settled]
+            is_changing = not tried.issuperset(running)
+            tried.update(running)
+            for tid in running:
                 if len(stopped) == MAX_THREADS:
                     raise OSError(f"the target has more than {MAX_THREADS} threads")
                 try:
@@ -77,9 +87,11 @@ def frozen(threads: WindowsThreads, target: Target, guardian: Guardian | None) -
                             attempt.callback(threads.resume, [thread])
                             stopped.append(FrozenThread(threads, target, thread))
                             stack.push(attempt.pop_all())
-                    settled.add(tid)
-                except OSError:  # a thread that is just ending refuses too
-                    refusals[tid] = refusals.get(tid, 0) + 1
-                    if refusals[tid] > 50:
+                            settled.add(tid)
+                            is_changing = True
+                except OSError:  # a thread that is ending refuses too, for as long as it waits for a processor or I/O
+                    if time.monotonic() - first_refusals.setdefault(tid, time.monotonic()) > _REFUSAL_SECONDS:
                         raise
+                    is_changing = True
+                    time.sleep(0.001)
         yield stopped

@@ -68,18 +68,22 @@ class Guardian:
         self._places = {name: block + offset for name, offset in _LAYOUT.items()}
         self._farewell = win32.CreateEventW(None, True, False, None)
         self._thread = None
+        handles: list[int] = []
         try:
             code = assemble(_SOURCE + functions, block, self._places).code
             if not process.write(block, code.ljust(_LAYOUT["ready"] + 8, b"\0")):
                 raise win32.error("WriteProcessMemory")
             win32.FlushInstructionCache(process.value, block, len(code))
-            handles = [self._share(handle) for handle in (win32.GetCurrentProcess(), self._farewell)]
+            for handle in (win32.GetCurrentProcess(), self._farewell):
+                handles.append(self._share(handle))
             process.write(self._places["handles"], struct.pack("<2Q", *handles))
             tid = c_uint32()
             self._thread = win32.CreateRemoteThread(process.value, None, 0, block, None, 0, byref(tid))
             if not self._thread:
                 raise win32.error("CreateRemoteThread")
         except OSError:
+            for handle in handles:  # its thread would have closed them
+                process.close_its_handle(handle)
             self.dismiss()
             raise
         self.tid = tid.value

@@ -3,6 +3,7 @@
 import ctypes
 import struct
 from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+from enum import IntFlag
 from typing import Self
 
 from memscope_mcp.backends.windows import api
@@ -13,6 +14,17 @@ READ_ACCESS = 0x100000 | 0x400 | 0x10  # SYNCHRONIZE, QUERY_INFORMATION, VM_READ
 WRITE_ACCESS = READ_ACCESS | 0x20 | 0x8 | 0x2 | 0x40  # VM_WRITE, VM_OPERATION, CREATE_THREAD, DUP_HANDLE
 EXIT_GRACE_MS = 100  # a process refuses requests a moment before it counts as ended
 _WAIT_TIMEOUT = 258
+_USER_SHADOW_STACK_POLICY = 15
+_DUPLICATE_CLOSE_SOURCE = 1
+
+
+class ShadowStack(IntFlag):
+    """PROCESS_MITIGATION_USER_SHADOW_STACK_POLICY"""
+
+    ENABLED = 0x1
+    IP_VALIDATION = 0x4
+    IP_VALIDATION_AUDITED = 0x8
+    IP_VALIDATION_RELAXED = 0x200
 
 
 class ProcessHandle:
@@ -66,6 +78,15 @@ class ProcessHandle:
 
     def write(self, address: int, data: bytes) -> bool:
         return bool(self.win32.WriteProcessMemory(self.value, address, data, len(data), byref(c_size_t())))
+
+    def close_its_handle(self, handle: int) -> None:
+        self.win32.DuplicateHandle(self.value, handle, None, None, 0, 0, _DUPLICATE_CLOSE_SOURCE)
+
+
+def shadow_stack_policy(win32: Win32, process_handle: int | None) -> ShadowStack:
+    flags = c_uint32()  # stays 0 where Windows is too old to know the policy
+    win32.GetProcessMitigationPolicy(process_handle, _USER_SHADOW_STACK_POLICY, byref(flags), 4)
+    return ShadowStack(flags.value)
 
 
 def enable_debug_privilege(win32: Win32) -> None:

@@ -117,7 +117,7 @@ class WindowsTarget:
 
     def modules(self) -> list[Module]:
         try:
-            modules = toolhelp.modules(self._handle.win32, self.identity.process.pid)
+            modules = self._listed_modules()
         except Win32Error as error:
             self._check_alive()
             raise MemscopeError(Code.READ_ERROR, f"Cannot list the modules: {error}.") from None
@@ -162,6 +162,13 @@ class WindowsTarget:
 
     def close(self) -> None:
         self._handle.close()
+
+    def _listed_modules(self) -> list[Module]:
+        """Toolhelp garbles names outside the ANSI code page and fails on long paths, but copes with a broken list."""
+        try:
+            return Peb(self._handle).modules()
+        except OSError:
+            return toolhelp.modules(self._handle.win32, self.identity.process.pid)
 
     def _check_alive(self, wait_ms: int = 0) -> None:
         if not self._handle.running(wait_ms):

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from memscope_mcp.backends.windows.api import ERROR_INVALID_PARAMETER, STILL_ACTIVE, Win32
+from memscope_mcp.backends.windows.handle import ShadowStack, shadow_stack_policy
 from memscope_mcp.target import SuspendedThread, Target
 
 _QUERY_INFORMATION = 0x40
@@ -84,6 +85,12 @@ class WindowsThreads:
         struct.pack_into("<Q", context, RIP_OFFSET, address)
         if not self._win32.SetThreadContext(handle, context):
             raise self._win32.error("SetThreadContext")
+
+    def may_move(self, target: Target) -> bool:
+        """Whether Windows lets a thread go on in our code when it was stopped elsewhere."""
+        policy = shadow_stack_policy(self._win32, target.process_handle)
+        is_lenient = policy & (ShadowStack.IP_VALIDATION_AUDITED | ShadowStack.IP_VALIDATION_RELAXED)
+        return ShadowStack.IP_VALIDATION not in policy or bool(is_lenient)
 
     def whole_context(self, handle: int) -> bytes:
         return self._context(handle, _CONTEXT_ALL).raw

@@ -11,6 +11,7 @@ from memscope_mcp.backends.accesses import AccessTally
 from memscope_mcp.backends.windows import watch_stub as stub
 from memscope_mcp.backends.windows.freeze import FrozenThread
 from memscope_mcp.backends.windows.handle import ProcessHandle
+from memscope_mcp.backends.windows.peb import Peb
 from memscope_mcp.backends.windows.threads import DebugRegisters, WindowsThreads
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.target import (
@@ -31,6 +32,8 @@ from memscope_mcp.x64.assembler import assemble
 _LENGTH_CODES = {1: 0, 2: 1, 4: 3, 8: 2}
 _ENABLE_BITS, _HIT_BITS = 0xFF, 0xF
 _TEB_SIZE = 0x2000
+# Windows reads these words for every exception: CrossProcessFlags and NtGlobalFlag; and SystemCall in the shared page.
+_DISPATCH_FLAGS_IN_PEB, _SYSTEM_CALL_FLAG = (0x50, 0xBC), 0x7FFE0308
 _THREAD_SECONDS = 5
 _WINE_SETTLING_SECONDS = 0.04
 _GATHER_SECONDS = 0.02
@@ -130,7 +133,7 @@ class Watcher:
 
     def add(self, watched: range, *, reads: bool) -> DebugWatchpoint:
         self._refuse_if_debugged()
-        self._refuse_if_the_handler_needs(watched.start)
+        self._refuse_if_the_handler_needs(watched, reads=reads)
         if not self._points:
             self._take_over()
         slot = min(set(range(WATCHPOINTS)) - self._points.keys())
@@ -233,20 +236,24 @@ class Watcher:
             raise MemscopeError(Code.THREAD_FAILED, f"Cannot watch: {self._win32.error('DuplicateHandle')}.")
         self._write(self._labels["server"], struct.pack("<2Q", copy.value, 0))
         if old:
-            self._win32.DuplicateHandle(self._handle.value, old, None, None, 0, 0, 1)  # DUPLICATE_CLOSE_SOURCE
+            self._handle.close_its_handle(old)
 
     def _refuse_if_debugged(self) -> None:
         answer = c_int32()
         if self._win32.CheckRemoteDebuggerPresent(self._handle.value, byref(answer)) and answer.value:
             raise MemscopeError(Code.THREAD_FAILED, "Cannot watch: a debugger holds the target.")
 
-    def _refuse_if_the_handler_needs(self, address: int) -> None:
+    def _refuse_if_the_handler_needs(self, watched: range, *, reads: bool) -> None:
         """Each hit would cause the next."""
         tebs = map(WindowsThreads(self._win32).environment_block, (thread.tid for thread in self.target.threads()))
         own = Span(self._labels["install"], self._labels["rows"] + stub.BLOCK_SIZE - stub.LAYOUT["rows"])
-        if any(
-            start <= address < end for start, end in (own, *self._ntdll(), *((teb, teb + _TEB_SIZE) for teb in tebs))
-        ):
+        needed = [own, *self._ntdll(), *(Span(teb, teb + _TEB_SIZE) for teb in tebs)]
+        if reads:
+            flags = [_SYSTEM_CALL_FLAG]
+            with suppress(OSError):  # the target has ended, which the next step reports
+                flags += [Peb(self._handle).address + offset for offset in _DISPATCH_FLAGS_IN_PEB]
+            needed += [Span(flag, flag + 4) for flag in flags]
+        if any(start < watched.stop and watched.start < end for start, end in needed):
             raise MemscopeError(Code.INVALID_ADDRESS, "Windows itself uses that memory to report a hit.")
 
     def _ntdll(self) -> list[Span]:

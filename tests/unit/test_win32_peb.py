@@ -1,0 +1,126 @@
+"""What is read from a process's environment block, over a fake of Win32."""
+
+# ruff: noqa: N802 - the fake has the functions' real names
+import ctypes
+import struct
+
+import pytest
+
+from memscope_mcp.backends.windows import api
+from memscope_mcp.backends.windows.handle import ProcessHandle
+from memscope_mcp.backends.windows.host import WindowsHost
+from memscope_mcp.backends.windows.target import WindowsTarget
+from memscope_mcp.target import Identity, Module, Process
+
+PID, SIZE = 40, 0x10000
+PEB, SECOND_PEB, LOADER_DATA = 0x1000, 0x2000, 0x3000
+HEAD = LOADER_DATA + 0x10
+PROGRAM = Module("ゲーム.exe", 0x400000, 0x3000, "C:\\Игры\\ゲーム.exe")
+FAR_LIBRARY = Module("far.dll", 0x800000, 0x2000, "C:\\" + "folder\\" * 50 + "far.dll")
+GARBLED_PROGRAM = Module("???.exe", PROGRAM.base, PROGRAM.size, "C:\\????\\???.exe")
+
+
+class FakeWin32:
+    """Functions that are not here succeed."""
+
+    def __init__(self):
+        self.memory = bytearray(SIZE)
+        self.free = 0x4000
+        self.second_peb = 0
+
+    def place(self, data):
+        address, self.free = self.free, self.free + len(data) + -len(data) % 16
+        self.memory[address : address + len(data)] = data
+        return address
+
+    def string(self, text):
+        data = text.encode("utf-16-le")
+        return len(data), self.place(data)
+
+    def load(self, *modules):
+        entries = [self.place(bytes(0x60)) for _ in modules]
+        links = [HEAD, *entries, HEAD]
+        struct.pack_into("<Q", self.memory, PEB + 0x18, LOADER_DATA)
+        struct.pack_into("<QQ", self.memory, HEAD, links[1], links[-2])
+        for index, module in enumerate(modules):
+            fields = (links[index + 2], links[index], module.base, module.size, *self.string(module.path))
+            struct.pack_into("<QQ32xQ8xI4xH6xQ", self.memory, entries[index], *fields)
+        return entries
+
+    def error(self, function):
+        return api.Win32Error(function, api.ERROR_NO_MORE_FILES, "fake")
+
+    def __getattr__(self, name):
+        return lambda *_: 4
+
+    def GetExitCodeProcess(self, _handle, code):
+        code._obj.value = api.STILL_ACTIVE
+        return 1
+
+    def WaitForSingleObject(self, _handle, _milliseconds):
+        return 258
+
+    def NtQueryInformationProcess(self, _handle, kind, answer, size, _length):
+        index, answer_size, value = {0: (1, 48, PEB), 26: (0, 8, self.second_peb)}[kind]
+        assert size == answer_size
+        answer[index] = value
+        return 0
+
+    def VirtualQueryEx(self, _handle, _address, result, size):
+        result._obj.size = SIZE
+        return size
+
+    def ReadProcessMemory(self, _handle, address, buffer, size, _count):
+        if is_readable := PEB <= address <= SIZE - size:
+            ctypes.memmove(buffer, bytes(self.memory[address : address + size]), size)
+        return is_readable
+
+    def Module32FirstW(self, _snapshot, entry):
+        row, module = entry._obj, GARBLED_PROGRAM
+        row.name, row.base, row.size, row.path = module.name, module.base, module.size, module.path
+        return 1
+
+    def Module32NextW(self, _snapshot, _entry):
+        return 0
+
+
+def modules_of(win32):
+    identity = Identity(Process(PID, PROGRAM.name, 0, 1), None, 0)
+    return WindowsTarget(ProcessHandle(win32, PID, 0), identity, writable=False).modules()
+
+
+def test_modules_keep_foreign_names_and_long_paths():
+    win32 = FakeWin32()
+    win32.load(PROGRAM, FAR_LIBRARY)
+    assert modules_of(win32) == [PROGRAM, FAR_LIBRARY]
+
+
+@pytest.mark.parametrize(
+    ("offset", "value"),
+    [(0, 0), (0, SIZE), (0, "first"), (8, 0), (0x50, SIZE)],
+    ids=["no link", "unreadable link", "circle", "wrong back link", "unreadable path"],
+)
+def test_a_broken_list_is_left_to_toolhelp(offset, value):
+    win32 = FakeWin32()
+    first, second = win32.load(PROGRAM, FAR_LIBRARY)
+    struct.pack_into("<Q", win32.memory, second + offset, first if value == "first" else value)
+    assert modules_of(win32) == [GARBLED_PROGRAM]
+
+
+def test_a_list_that_is_not_yet_built_is_left_to_toolhelp():
+    assert modules_of(FakeWin32()) == [GARBLED_PROGRAM]
+
+
+@pytest.mark.parametrize("is_32_bit", [False, True])
+def test_a_32_bit_process_is_described_by_its_second_block(is_32_bit):
+    win32 = FakeWin32()
+    for peb, pointer, layout, text in [
+        (PEB, "<32xQ", "<56xH6xQ40xH6xQQ", "x64"),
+        (SECOND_PEB, "<16xI", "<36xH2xI20xH2xII", "x86"),
+    ]:
+        fields = (*win32.string(f"C:\\{text}\\"), *win32.string(f"a.exe {text}"), win32.string(f"A={text}\0\0")[1])
+        struct.pack_into(pointer, win32.memory, peb, win32.place(struct.pack(layout, *fields)))
+    win32.second_peb, text = (SECOND_PEB, "x86") if is_32_bit else (0, "x64")
+    host = WindowsHost(win32)
+    assert (host.current_directory(PID), host.command_line(PID)) == (f"C:\\{text}\\", f"a.exe {text}")
+    assert host.environment(PID).startswith(f"A={text}\0\0")

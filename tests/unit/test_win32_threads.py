@@ -1,0 +1,176 @@
+"""Stopping and moving threads over a fake of Win32, for what Windows does and Wine does not."""
+
+# ruff: noqa: N802 - the fake has the functions' real names
+import ctypes
+import struct
+from types import SimpleNamespace
+
+import pytest
+
+from memscope_mcp.backends.windows import api
+from memscope_mcp.backends.windows.freeze import frozen
+from memscope_mcp.backends.windows.guardian import Guardian
+from memscope_mcp.backends.windows.handle import ProcessHandle
+from memscope_mcp.backends.windows.threads import WindowsThreads
+from memscope_mcp.errors import Code
+from memscope_mcp.target import Identity, Process, Thread
+from tests.support.errors import error_of
+
+PID, PROCESS, STACK, CODE = 40, 1000, 0x10000, 0x400000
+ERROR_GEN_FAILURE = 31
+
+
+class FakeWin32:
+    """A thread's handle is its id. Functions that are not here succeed."""
+
+    def __init__(self, *tids):
+        self.suspensions = dict.fromkeys(tids, 0)
+        self.refusals = {}  # (function, tid) -> the error codes of its next calls
+        self.open_threads = []
+        self.handles_in_target = set()
+        self.policy = 0
+        self.last_error = 0
+
+    def error(self, function):
+        return api.Win32Error(function, self.last_error, "fake")
+
+    def refuses(self, function, tid):
+        if codes := self.refusals.get((function, tid)):
+            self.last_error = codes.pop(0)
+            return True
+        return False
+
+    def __getattr__(self, name):
+        return lambda *_: PROCESS
+
+    def OpenThread(self, _access, _inherit, tid):
+        if self.refuses("OpenThread", tid):
+            return None
+        self.open_threads.append(tid)
+        return tid
+
+    def CloseHandle(self, handle):
+        if handle != PROCESS:
+            self.open_threads.remove(handle)
+
+    def GetProcessIdOfThread(self, _tid):
+        return PID
+
+    def SuspendThread(self, tid):
+        if self.refuses("SuspendThread", tid):
+            return 0xFFFFFFFF
+        self.suspensions[tid] += 1
+        return 0
+
+    def ResumeThread(self, tid):
+        self.suspensions[tid] -= 1
+
+    def GetThreadContext(self, tid, context):
+        assert ctypes.addressof(context) % 16 == 0
+        struct.pack_into("<Q", context, 0x98, STACK)
+        return not self.refuses("GetThreadContext", tid)
+
+    def GetProcessMitigationPolicy(self, _process, _policy, flags, _size):
+        flags._obj.value = self.policy
+
+    def DuplicateHandle(self, _source, handle, _destination, copy, _access, _inherit, options):
+        if options & 1:
+            self.handles_in_target.remove(handle)
+        else:
+            copy._obj.value = 4 + 4 * len(self.handles_in_target)
+            self.handles_in_target.add(copy._obj.value)
+        return 1
+
+    def CreateRemoteThread(self, *_):
+        self.last_error = api.ERROR_ACCESS_DENIED
+
+
+class FakeTarget:
+    identity = Identity(Process(PID, "a.exe", 0, 1), None, 0)
+    process_handle = PROCESS
+
+    def __init__(self, win32):
+        self.win32, self.control, self.stack = win32, self, bytearray(2048)
+
+    def threads(self):
+        return [Thread(tid, 8) for tid in self.win32.suspensions]
+
+    def read_into(self, _address, buffer):
+        buffer[: len(self.stack)] = self.stack
+        return len(self.stack)
+
+    def write(self, address, data):
+        self.stack[address - STACK : address - STACK + len(data)] = data
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """Only sleeping takes time."""
+    sleeps = []
+    fake_time = SimpleNamespace(sleep=sleeps.append, monotonic=lambda: sum(sleeps))
+    monkeypatch.setattr("memscope_mcp.backends.windows.freeze.time", fake_time, raising=False)
+
+
+def stopping(win32, target=None):
+    return frozen(WindowsThreads(win32), target or FakeTarget(win32), None)
+
+
+@pytest.mark.parametrize(
+    ("function", "code"), [("SuspendThread", api.ERROR_ACCESS_DENIED), ("GetThreadContext", ERROR_GEN_FAILURE)]
+)
+def test_a_thread_that_is_slow_to_end_is_waited_for(function, code):
+    win32 = FakeWin32(4, 8)
+    win32.refusals[function, 8] = [code] * 500
+    target = FakeTarget(win32)
+    target.threads = lambda: [Thread(4, 8), Thread(8, 8)][: 2 if win32.refusals[function, 8] else 1]
+    with stopping(win32, target) as stopped:
+        assert [thread.tid for thread in stopped] == [4]
+    assert (win32.suspensions, win32.open_threads) == ({4: 0, 8: 0}, [])
+
+
+def test_a_thread_that_keeps_refusing_fails_the_stop_and_the_others_go_on():
+    win32 = FakeWin32(4, 8)
+    win32.refusals["OpenThread", 8] = [api.ERROR_ACCESS_DENIED] * 10000
+    with pytest.raises(OSError, match="OpenThread"), stopping(win32):
+        pass
+    assert (win32.suspensions, win32.open_threads) == ({4: 0, 8: 0}, [])
+
+
+def test_a_new_thread_with_the_id_of_one_that_has_ended_is_stopped():
+    win32 = FakeWin32(4, 8)
+    win32.refusals["OpenThread", 4] = [api.ERROR_INVALID_PARAMETER]
+    with stopping(win32):
+        assert win32.suspensions == {4: 1, 8: 1}
+
+
+def test_an_ended_thread_that_stays_listed_holds_nothing_up():
+    win32 = FakeWin32(4, 8)
+    win32.refusals["OpenThread", 4] = [api.ERROR_INVALID_PARAMETER] * 5
+    with stopping(win32):
+        assert win32.suspensions == {4: 0, 8: 1}
+
+
+@pytest.mark.parametrize(
+    ("policy", "is_moved"),
+    [(0, True), (0x1, True), (0x205, True), (0xD, True), (0x5, False)],
+    ids=["none", "shadow stack", "relaxed validation", "audited validation", "validation"],
+)
+def test_a_thread_in_an_exception_handler_is_moved_only_if_windows_will_let_it_go_on(policy, is_moved):
+    win32 = FakeWin32(4)
+    win32.policy, target = policy, FakeTarget(win32)
+    struct.pack_into("<I4xH8xH", target.stack, 0x30, 0x10005F, 0x33, 0x2B)  # a CONTEXT's flags and segments
+    struct.pack_into("<Q", target.stack, 0xF8, CODE + 1)
+    with stopping(win32, target) as (thread,):
+        thread.move({CODE + 2: CODE + 0x1002})  # which does not concern it
+        if is_moved:
+            thread.move({CODE + 1: CODE + 0x1001})
+        else:
+            assert error_of(thread.move, {CODE + 1: CODE + 0x1001}).error is Code.THREAD_FAILED
+    assert struct.unpack_from("<Q", target.stack, 0xF8) == (CODE + 1 + 0x1000 * is_moved,)
+
+
+def test_a_guardian_that_cannot_start_leaves_no_handle_in_the_target():
+    win32 = FakeWin32()
+    with pytest.raises(OSError, match="CreateRemoteThread"):
+        Guardian(ProcessHandle(win32, PID, 0), CODE, SimpleNamespace(function=lambda _: CODE))
+    assert not win32.handles_in_target
