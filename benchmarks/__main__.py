@@ -1,36 +1,29 @@
+"""Measures one platform."""
+
 import argparse
-import os
-import platform
+import json
+import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks import capture, code, dumps, exports, growth, hooks, scans, scripting, soak, values
+from benchmarks.publish import results_file
 from benchmarks.report import Report
 
 SUITES = {
-    "scans": scans.measure,
-    "values": values.measure,
-    "code": code.measure,
-    "dumps": dumps.measure,
-    "growth": growth.measure,
-    "scripting": scripting.measure,
-    "hooks": hooks.measure,
-    "capture": capture.measure,
-    "exports": exports.measure,
-    "soak": soak.measure,
+    module.__name__.removeprefix("benchmarks."): module.measure
+    for module in (scans, growth, values, code, dumps, hooks, exports, capture, scripting, soak)
 }
 
 parser = argparse.ArgumentParser("dev.py bench")
 parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; by default all but soak")
-parser.add_argument("--peer", type=Path, help="the folder in which memscope-mcp 0.4.0 is installed")
-parser.add_argument("--frida", type=Path, help="the folder in which Frida is installed")
-parser.add_argument("--editor", type=Path, help="the folder in which PyMemoryEditor is installed")
 options = parser.parse_args()
 if unknown := set(options.suites) - SUITES.keys():
     parser.error(f"there is no suite {unknown.pop()}")
-print(f"{os.cpu_count()} cores, Python {platform.python_version()}")
+sys.stdout.reconfigure(encoding="utf-8")
 report = Report()
 with tempfile.TemporaryDirectory() as home:
     for name in options.suites or [name for name in SUITES if name != "soak"]:
-        SUITES[name](report, Path(home), options.peer or {"hooks": options.frida, "values": options.editor}.get(name))
-print(f"\n{report.missed} of {report.targets} targets missed.")
+        SUITES[name](report, Path(home))
+results_file(sys.platform).write_text(json.dumps(report.rows))
+print(f"\n{sum(figure.missed for row in report.rows for figure in row.figures)} missed.")

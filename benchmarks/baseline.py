@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.report import expect
 from tests.support.child import MIB
@@ -30,10 +30,15 @@ def bare_reader(pid: int, size: int, memory: mmap.mmap | None = None) -> Callabl
     return read_at
 
 
-def copy_loop(pid: int, start: int, size: int) -> Callable[[], None]:
-    """The copy limit: 1 MiB reads on one thread."""
-    read = bare_reader(pid, MIB)
-    return lambda: expect(all(map(read, range(start, start + size, MIB))), True)
+def copy_loop(pid: int, start: int, size: int, threads: int = 1) -> Callable[[], None]:
+    """The copy limit: 1 MiB reads, and nothing else."""
+    readers, pool = [bare_reader(pid, MIB) for _ in range(threads)], ThreadPoolExecutor(threads)
+
+    def copy() -> None:
+        addresses = iter(range(start, start + size, MIB))
+        expect(all(pool.map(lambda read: all(map(read, addresses)), readers)), True)
+
+    return copy
 
 
 def bare_chunks(pid: int, start: int, size: int) -> Iterator[mmap.mmap]:
@@ -46,13 +51,6 @@ def bare_chunks(pid: int, start: int, size: int) -> Iterator[mmap.mmap]:
 def _aligned(size: int) -> mmap.mmap:
     """The kernel copies fastest into it."""
     return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-
-
-def peer_command(folder: Path) -> list[str]:
-    """Runs 0.4.0 with nothing but its own packages in sight."""
-    start = "import runpy, site, sys; site.addsitedir(sys.argv.pop())"
-    start += "; runpy.run_module('memscope_mcp.server', run_name='__main__')"
-    return ["-S", "-P", "-c", start, str(folder)]
 
 
 def resident_mebibytes(server: Server) -> tuple[float, float]:

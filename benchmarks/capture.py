@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.baseline import resident_mebibytes
-from benchmarks.report import Report, expect, interleaved, seconds
+from benchmarks.report import Report, at_most, duration, expect, interleaved, seconds
 from tests.support.child import MIB, WINDOWS
 from tests.support.traffic import Talker, bundled_server
 
@@ -13,8 +13,8 @@ _PAYLOAD = " ".join(f"{byte:02X}" for byte in range(200))
 _LINE = f'{{"direction":"recv","socket":4,"socket_hex":"0x4","size":200,"data_hex":"{_PAYLOAD}"}}\n'.encode()
 
 
-def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
-    print("\nCapture and recordings")
+def measure(report: Report, home: Path) -> None:
+    report.section("Capture and recordings")
     home = home / "bundled"
     folder = home / "scripts" / "unknown" / "recordings"
     folder.mkdir(parents=True)
@@ -28,15 +28,15 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
         last_page = f"return #loadRecording('huge', {{offset = {sizes['huge'] - 50}, limit = 100}})"
         elapsed = seconds(lambda: expect(server.lua(last_page), 50))
         added = resident_mebibytes(server)[1] - before
-        report.row("the last page of 1 GiB", f"{elapsed:.1f} s", report.at_most(added, 16, "MiB added"))
+        report.row("The last page of a 1 GiB recording", duration(elapsed), at_most(added, 16, "MiB added"))
         for title, script in (
-            ("loading", "NAME = loadRecording('NAME') return #NAME"),
-            ("searching", "return #searchPackets(NAME, {7, 8, 9})"),
+            ("Loading", "NAME = loadRecording('NAME') return #NAME"),
+            ("Searching", "return #searchPackets(NAME, {7, 8, 9})"),
         ):
             runs = [(script.replace("NAME", name), sizes[name]) for name in ("small", "large")]
             small, large = interleaved(3, *(lambda run=run: expect(server.lua(run[0]), run[1]) for run in runs))
             rate = f"{sizes['large'] * len(_LINE) / large / MIB:.1f} MiB/s"
-            report.row(f"{title} 10 x the packets", rate, report.at_most(large / small, 12, "x the time"))
+            report.row(f"{title} 10 × the packets", rate, at_most(large / small, 12, "× the time"))
         server.lua("small, large = nil")
         with Talker() as talker:
             server.ok("attach", pid=talker.pid)
@@ -47,5 +47,8 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
                 rounds.append((plain, talker.do(f"ping_pong {ROUND_TRIPS}")))
                 expect(server.lua("local stats = captureStats() stopCapture() return stats.total"), 4 * ROUND_TRIPS + 1)
     plain, captured = (statistics.median(column) for column in zip(*rounds, strict=True))
-    times = f"{captured / ROUND_TRIPS * 1e6:.1f} us; without {plain / ROUND_TRIPS * 1e6:.1f} us"
-    report.row("a captured loopback round trip", times, report.at_most(captured / plain, 1.25, "x"))
+    report.row(
+        "A captured loopback round trip",
+        duration(captured / ROUND_TRIPS),
+        at_most(captured / plain, 1.25, "× the time without"),
+    )

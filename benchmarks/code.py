@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.report import Report, expect, interleaved, seconds
+from benchmarks.report import Report, at_most, duration, expect, interleaved, lead, seconds
 from tests.support.child import Child
 from tests.support.client import Server
 from tests.support.foreign_code import ForeignCode
@@ -10,10 +10,10 @@ from tests.support.foreign_code import ForeignCode
 ROUNDS = 7
 
 
-def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
+def measure(report: Report, home: Path) -> None:
     with Child() as child, Server(home) as server:
         foreign = ForeignCode(server, child)
-        print(f"\nCode in {foreign.name}")
+        report.section("Code")
         server.ok("lua", script=f"findXrefs('{child.name}!the_world')")  # loads the libraries
 
         def finding(goal: int, references: list[object]) -> float:
@@ -26,14 +26,12 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
         *ordinary, busiest = foreign.references
         first = finding(*ordinary[0])
         times = sorted(finding(*each) for each in ordinary)
-        for title, time, target in (
-            ("findXrefs, median of 250", times[len(times) // 2], 20),
-            (f"  with {len(busiest[1])} references", min(finding(*busiest) for _ in range(3)), None),
-            ("  the first, which reads the symbols", first, None),
+        for title, time in (
+            ("`findXrefs`, the median", times[len(times) // 2]),
+            ("`findXrefs` of the most used address", min(finding(*busiest) for _ in range(3))),
+            ("`findXrefs`, the first call in a module", first),
         ):
-            report.row(
-                title, f"{time * 1000:.1f} ms", report.at_least(foreign.objdump_seconds / time, target, "x objdump -d")
-            )
+            report.row(title, duration(time), lead("objdump -d", foreign.objdump_seconds / time, 20))
 
         starts = [row["start"] for row in foreign.functions[:20]]
         scope = {"kind": "modules", "names": [foreign.name]}
@@ -56,4 +54,4 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
                 expect(server.ok("scan", pattern=pattern, scope=scope, mode="count")["count"], 1)
 
         sign, scan = interleaved(ROUNDS, signing, scanning)
-        report.row("makeSignature", f"{sign / len(starts) * 1000:.1f} ms", report.at_most(sign / scan, 10, "x a scan"))
+        report.row("`makeSignature`", duration(sign / len(starts)), at_most(sign / scan, 10, "× the time of a scan"))

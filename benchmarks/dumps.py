@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.baseline import resident_mebibytes
-from benchmarks.report import Report, expect, interleaved, seconds
+from benchmarks.report import Report, at_least, at_most, duration, expect, interleaved, seconds
 from tests.support.child import MIB, WINDOWS, Child
 from tests.support.client import Server
 from tests.support.dump_files import BASE, core
@@ -13,8 +13,8 @@ MARKER = bytes.fromhex("D3 9A 77 E1 B4 C9 6E 8F")
 ROUNDS = 3 if WINDOWS else 9
 
 
-def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
-    print("\nDumps")
+def measure(report: Report, home: Path) -> None:
+    report.section("Dumps")
     small, large = home / "small.dmp", home / "large.dmp"
     with Child() as child, Server(home) as live, Server(home) as dump:
         live.ok("attach", pid=child.pid)
@@ -22,11 +22,13 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
         heap = child.map(HEAP)
         child.do("heap", heap, HEAP)
         child.poke(heap + HEAP - 8, MARKER)
-        report.row("saving 1 GiB", f"{seconds(lambda: live.lua(f'saveDump([[{large}]])')):.1f} s")
+        report.row(
+            "Saving the heap, until it is on disk", duration(seconds(lambda: live.lua(f"saveDump([[{large}]])")))
+        )
         first, second = interleaved(
             9, *(lambda path=path: dump.ok("attach", dump=str(path)) for path in (small, large))
         )
-        report.row("opening it", f"{second * 1000:.1f} ms", report.at_most(second / first, 1.5, "x a small one"))
+        report.row("Opening that dump", duration(second), at_most(second / first, 1.5, "× the time for a small one"))
         ours, theirs = interleaved(
             ROUNDS,
             *(
@@ -35,12 +37,12 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
             ),
         )
         report.row(
-            "scanning it", f"{HEAP / MIB / ours:.0f} MiB/s", report.at_least(theirs / ours, 1, "x the live process")
+            "One pattern in it", f"{HEAP / MIB / ours:,.0f} MiB/s", at_least(theirs / ours, 1, "× the live process")
         )
     large.unlink()
     if not WINDOWS:  # where a mapped file's pages would count too
         few, many = (_memory_for_a_sparse_core(home, size) for size in (16 * MIB, 10 * HEAP))
-        report.row("a sparse core of 10 GiB", "", report.at_most(many - few, 1, "MiB more than one of 16 MiB"))
+        report.row("Scanning a sparse core of 10 GiB", at_most(many - few, 1, "MiB more than one of 16 MiB"))
 
 
 def _memory_for_a_sparse_core(home: Path, size: int) -> float:

@@ -4,20 +4,22 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.report import Report
+from benchmarks.report import Report, at_least
 from tests.support.client import Server
 from tests.support.cpython import hook_exports
 
 BATCH = 200
 
 
-def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
-    print("\nEvery export of CPython")
+def measure(report: Report, home: Path) -> None:
+    report.section("Hooks and calls")
     with Server(home) as server:
         tally = hook_exports(server, lambda names: [names[at : at + BATCH] for at in range(0, len(names), BATCH)])
     accepted = 100 - 100 * len(tally.refusals) / tally.functions
-    report.row(f"{tally.functions} functions", report.at_least(accepted, 98, "% accepted"))
-    report.row(f"{tally.tests} tests, output unchanged", f"{tally.calls:,} calls of {tally.called} functions")
+    hooked = at_least(accepted, 98, "%")._replace(
+        text=f"{tally.functions - len(tally.refusals):,} of {tally.functions:,}", target="≥ 98%"
+    )
+    report.row("CPython's exports that can be hooked", hooked, f"{tally.tests} of its tests unchanged")
     causes = Counter(re.sub(r"\S*\d\S*", "N", refusal.partition(": ")[2]) for refusal in tally.refusals)
     for cause, count in causes.most_common():
         print(f"  {count} refused: {cause}")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.baseline import resident_mebibytes
-from benchmarks.report import Report, expect, interleaved
+from benchmarks.report import Report, at_most, duration, expect, interleaved
 from tests.support.child import MIB, PAGE, WINDOWS, Child
 from tests.support.client import Server, addresses, span
 
@@ -13,8 +13,8 @@ HEAP = 1000 * MIB
 ROUNDS = 3 if WINDOWS else 9
 
 
-def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
-    print("\nGrowth")
+def measure(report: Report, home: Path) -> None:
+    report.section("How pattern scans grow")
     with Child() as child, Server(home) as server:
         before, _ = resident_mebibytes(server)
         server.ok("attach", pid=child.pid)
@@ -26,19 +26,17 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
         heap = child.map(HEAP)
         child.do("heap", heap, HEAP)
         tenth, whole = interleaved(ROUNDS, finding_marker(heap, HEAP // 10), finding_marker(heap, HEAP))
-        report.row(
-            "10 x the bytes", f"{tenth * 1000:.0f} ms, {whole * 1000:.0f} ms", report.at_most(whole / tenth, 12, "x")
-        )
+        report.row("10 × the bytes", at_most(whole / tenth, 12, "× the time"))
 
         for pattern in ("00 00", "?? ??"):
             (time,) = interleaved(ROUNDS, lambda: _first_page(server, pattern, heap))  # noqa: B023 - called at once
             report.row(
-                f"first page of {pattern}", f"{time * 1000:.1f} ms", report.at_most(time / whole, 0.1, "x a scan")
+                f"The first page of `{pattern}`", duration(time), at_most(time / whole, 0.1, "× the time for the heap")
             )
         frequent = [{"key": str(value), "pattern": f"{value:02X} ??"} for value in range(32)]
         server.ok("scan_many", patterns=frequent, scope=span(heap, HEAP), mode="count", max_matches=100_000)
         added = resident_mebibytes(server)[1] - before
-        report.row("peak memory added, libraries included", "", report.at_most(added, 64, "MiB"))
+        report.row("Peak memory added, libraries included", at_most(added, 64, "MiB"))
 
         def empty(start: int) -> Callable[[], None]:
             return lambda: expect(server.hits(MARKER.hex(), start, 1 << 40), [])
@@ -48,13 +46,11 @@ def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
             spaces["untouched"] = child.map(1 << 40)
         for kind, start in spaces.items():
             (time,) = interleaved(ROUNDS, empty(start))
-            report.row(f"1 TiB {kind}", f"{time * 1000:.1f} ms", report.at_most(time / whole, 0.1, "x a scan"))
+            report.row(f"1 TiB {kind}", duration(time), at_most(time / whole, 0.1, "× the time for the heap"))
 
     with Child() as few, Child() as many, Server(home) as first, Server(home) as second:
         tenth, whole = interleaved(ROUNDS, _striped(few, first, 2000), _striped(many, second, 20_000))
-        report.row(
-            "10 x the regions", f"{tenth * 1000:.0f} ms, {whole * 1000:.0f} ms", report.at_most(whole / tenth, 12, "x")
-        )
+        report.row("10 × the regions (20,000)", at_most(whole / tenth, 12, "× the time"))
 
 
 def _first_page(server: Server, pattern: str, heap: int) -> None:

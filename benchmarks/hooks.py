@@ -1,13 +1,11 @@
 """Hooked calls, draining the ring, and native calls."""
 
 import statistics
-import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.baseline import peer_command
-from benchmarks.report import Report, expect, interleaved, seconds
+from benchmarks import peers
+from benchmarks.report import Report, duration, expect, interleaved, lead, seconds
 from tests.support.child import Child
 from tests.support.client import Server
 from tests.support.workloads import Workloads
@@ -22,21 +20,6 @@ _DRAIN = f"""local count, sum = 0, 0
       for _, entry in ipairs(readRingBuffer(500)) do count, sum = count + 1, sum + entry.arg0 end
     end
     return sum"""
-_FRIDA = """
-import sys, frida
-script = frida.attach(int(sys.argv[1])).create_script('''
-    const count = Memory.alloc(8)
-    const callbacks = new CModule(`
-        #include <gum/guminterceptor.h>
-        extern volatile guint64 count;
-        void onEnter(GumInvocationContext *call) { count += gum_invocation_context_get_nth_argument(call, 1) != NULL; }
-        void onLeave(GumInvocationContext *call) { gum_invocation_context_get_return_value(call); }`, {count})
-    Interceptor.attach(ptr("%s"), callbacks)
-    rpc.exports = {count: () => count.readU64().toNumber()}''' % sys.argv[2])
-script.load()
-for _ in sys.stdin:
-    print(script.exports_sync.count(), flush=True)
-"""
 
 
 class Subject:
@@ -82,41 +65,32 @@ class Hooked(Subject):
         expect(self.lua(f"allowUnsafeCodeExecution() {script}"), sum(range(2, NATIVE_CALLS + 2)))
 
 
-def measure(report: Report, home: Path, peer_folder: Path | None) -> None:
-    print("\nHooks and calls")
+def measure(report: Report, home: Path) -> None:
+    report.section("Hooks and calls")
     with ExitStack() as stack:
         plain, ours = Subject(stack), Hooked(stack, home)
         servers = [ours]
-        if peer_folder and sys.platform == "win32":
-            servers.append(Hooked(stack, home, command=peer_command(peer_folder)))
+        if published := peers.published_server():
+            servers.append(Hooked(stack, home, command=published))
         rounds = [
             [plain.nanoseconds_a_call(BURST), *(tool.recorded_burst(BURST) for tool in servers)] for _ in range(ROUNDS)
         ]
         bare, cost, *theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
-        cells = [f"0.4.0 {peer:.0f} ns: " + report.at_most(cost / peer, 2, "x") for peer in theirs]
-        if peer_folder and sys.platform != "win32":
-            frida = _frida_nanoseconds(Subject(stack), peer_folder)
-            cells.append(f"Frida {frida:.0f} ns: " + report.at_most(cost / frida, 0.2, "x"))
-        report.row("a hooked call, registers only", f"{cost:.0f} ns; unhooked {bare:.0f} ns", *cells)
+        leads = [lead("0.4.0", peer / cost, 0.5) for peer in theirs]
+        if peers.folder_of("frida"):
+            leads.append(lead("Frida", _frida_nanoseconds(Subject(stack)) / cost, 5))
+        report.row("A hooked call, registers only", f"{cost:.0f} ns; {bare:.0f} ns unhooked", *leads)
         rounds = [[tool.drain_seconds() for tool in servers] for _ in range(5)]
         drain, *theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
-        cells = [report.at_least(peer / drain, 10, "x 0.4.0") for peer in theirs]
-        report.row("draining the ring into Lua", f"{DRAINED / drain:,.0f} entries/s", *cells)
+        leads = [lead("0.4.0", peer / drain, 10) for peer in theirs]
+        report.row("Draining the ring into Lua", f"{DRAINED / drain:,.0f} entries/s", *leads)
         calls, *theirs = interleaved(7, *(tool.native_calls for tool in servers))
-        cells = [report.at_most(calls / peer, 1, "x 0.4.0's time") for peer in theirs]
-        report.row("a native call", f"{calls / NATIVE_CALLS * 1e3:.2f} ms", *cells)
+        report.row("A native call", duration(calls / NATIVE_CALLS), *(lead("0.4.0", peer / calls) for peer in theirs))
 
 
-def _frida_nanoseconds(subject: Subject, folder: Path) -> float:
-    command = [sys.executable, "-S", "-c", _FRIDA, str(subject.child.pid), hex(subject.function)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env={"PYTHONPATH": str(folder)}, text=True, **pipes) as frida:
-
-        def count() -> int:
-            print(file=frida.stdin, flush=True)
-            return int(frida.stdout.readline())
-
-        expect(count(), 0)
+def _frida_nanoseconds(subject: Subject) -> float:
+    with peers.driver("frida", subject.child.pid) as call:
+        call("hook", hex(subject.function))
         cost = statistics.median(subject.nanoseconds_a_call(BURST) for _ in range(ROUNDS))
-        expect(count(), BURST * ROUNDS)
+        expect(call("count"), BURST * ROUNDS)
     return cost

@@ -1,23 +1,24 @@
-"""Pattern scans of a live 1 GiB heap, and of real machine code, beside the copy limit and 0.4.0."""
+"""Pattern scans of a live 1 GiB heap, and of machine code and zeros, beside the copy limit and the peers."""
 
 import random
 import re
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 
-from benchmarks.baseline import copy_loop, peer_command
-from benchmarks.report import Report, expect, interleaved, seconds
+from benchmarks import peers
+from benchmarks.baseline import copy_loop
+from benchmarks.report import Report, at_least, expect, interleaved, lead, seconds
 from tests.support.child import MIB, WINDOWS, Child
 from tests.support.client import Server, addresses
 
 HEAP = 1024 * MIB
-PEER_SHARE = 128 * MIB  # 0.4.0 cannot finish the whole heap within its timeout, so it scans the last part
-ROUNDS = 3 if WINDOWS else 9
-ONE_TARGET, MANY_TARGET = (0.7, 0.5) if WINDOWS else (0.8, 0.25)
+PEER_SHARE = 128 * MIB  # 0.4.0 and Frida would take minutes for the whole heap, so they scan its last part
+ROUNDS = 3 if WINDOWS else 15
 
 SHAPES = {
     "exact": "RR RR RR RR RR RR RR RR RR RR RR RR",
@@ -27,34 +28,53 @@ SHAPES = {
 }
 
 
+class Targets(NamedTuple):
+    copy: float | None = None
+    copy_on_two_threads: float | None = None
+    published: float | None = None
+
+
+ONE, MANY = (Targets(0.7, None, 1), Targets(0.5, None, 7)) if WINDOWS else (Targets(0.8, 0.9), Targets(0.25))
+
+
 class Haystack(NamedTuple):
+    title: str
     child: Child
     start: int
     size: int
     server: Server
-    peer: Server | None
+    published: Server | None
+    drivers: dict[str, Callable[..., Any]]
 
 
-def measure(report: Report, home: Path, peer_folder: Path | None) -> None:
+def measure(report: Report, home: Path) -> None:
+    report.section("Pattern scans")
     rng = random.Random(1)
     with Child() as child, Server(home) as server, ExitStack() as stack:
-        peer = stack.enter_context(Server(home, command=peer_command(peer_folder))) if peer_folder else None
-        for each in filter(None, (server, peer)):
+        command = peers.published_server()
+        published = stack.enter_context(Server(home, command=command)) if command else None
+        for each in filter(None, (server, published)):
             each.ok("attach", process_name=child.name, pid=child.pid)
-        heap = Haystack(child, child.map(HEAP), HEAP, server, peer)
+        names = [name for name in ("YARA-X", "Frida") if peers.folder_of(name.lower())]
+        drivers = {name: stack.enter_context(peers.driver(name.lower(), child.pid)) for name in names}
+        heap = Haystack("Heap", child, child.map(HEAP), HEAP, server, published, drivers)
         child.do("heap", heap.start, HEAP)
         code = _machine_code()
         signatures = _signatures(code, rng)
-        print("\nA 1 GiB heap")
-        for title, shape in SHAPES.items():
-            _row(report, heap, rng, f"one pattern: {title}", [_filled(shape, rng)], ONE_TARGET, 1)
-        _row(report, heap, rng, "32 code signatures", signatures, MANY_TARGET, 7)
         mixed = [_filled(shape, rng) for shape in SHAPES.values() for _ in range(8)]
-        _row(report, heap, rng, "32 patterns, 8 of each shape", mixed, MANY_TARGET, 7)
-        print("\n256 MiB of machine code")
-        text = heap._replace(start=child.repeat(code, 256 * MIB), size=256 * MIB)
-        _row(report, text, rng, "one code signature", [_filled(SHAPES["code signature"], rng)], None, None)
-        _row(report, text, rng, "32 code signatures", signatures, None, None)
+        for title, shape in SHAPES.items():
+            _row(report, heap, rng, f"one pattern, {title}", [_filled(shape, rng)], ONE)
+        _row(report, heap, rng, "32 code signatures", signatures, MANY)
+        _row(report, heap, rng, "32 patterns, 8 of each kind", mixed, MANY)
+        sparse = b"".join(rng.randbytes(2).ljust(256, b"\0") for _ in range(256))
+        for title, data, shape, many in (
+            ("Machine code", code, "code signature", ("32 code signatures", signatures)),
+            ("Zeros", sparse, "leading zeros", ("32 patterns, 8 of each kind", mixed)),
+        ):
+            other = heap._replace(title=title, start=child.repeat(data, HEAP))
+            _row(report, other, rng, f"one pattern, {shape}", [_filled(SHAPES[shape], rng)], Targets())
+            _row(report, other, rng, *many, Targets())
+            child.release(other.start, HEAP)
 
 
 def _machine_code() -> bytes:
@@ -77,16 +97,10 @@ def _filled(shape: str, rng: random.Random) -> str:
 
 
 def _row(
-    report: Report,
-    haystack: Haystack,
-    rng: random.Random,
-    title: str,
-    patterns: list[str],
-    copy_target: float | None,
-    peer_target: float | None,
+    report: Report, haystack: Haystack, rng: random.Random, title: str, patterns: list[str], targets: Targets
 ) -> None:
     """Plants each pattern once, near the end, and times finding all its hits."""
-    child, start, size, server, peer = haystack
+    _, child, start, size, server, published, drivers = haystack
     places = rng.sample(range(start + size - PEER_SHARE, start + size - 64, 61), len(patterns))
     saved = [child.peek(place, 61) for place in places]
     for place, pattern in zip(places, patterns, strict=True):
@@ -102,12 +116,18 @@ def _row(
         rows = through.ok("scan_many", patterns=keyed, scope=scope, mode="count")["results"]
         expect([(row["count"], row["observation"]) for row in rows], [(1, "complete_traversal")] * len(patterns))
 
-    ours, copy = interleaved(ROUNDS, lambda: scan(server, size), copy_loop(child.pid, start, size))
-    cells = [f"{size / MIB / ours:5.0f} MiB/s; copy {size / MIB / copy:5.0f} MiB/s"]
-    cells.append(report.at_least(copy / ours, copy_target, "x copy"))
-    if peer:
-        theirs = seconds(lambda: scan(peer, PEER_SHARE)) * size / PEER_SHARE
-        cells.append(report.at_least(theirs / ours, peer_target, "x 0.4.0"))
-    report.row(title, *cells)
+    copies = [copy_loop(child.pid, start, size, threads) for threads in ((1,) if WINDOWS else (1, 2))]
+    ours, copy, *on_two = interleaved(ROUNDS, lambda: scan(server, size), *copies)
+    figures = [at_least(copy / ours, targets.copy, "× copy")]
+    figures += (at_least(time / ours, targets.copy_on_two_threads, "× two-thread copy") for time in on_two)
+    if published:
+        theirs = seconds(lambda: scan(published, PEER_SHARE)) * size / PEER_SHARE
+        figures.append(lead("0.4.0", theirs / ours, targets.published))
+    for name, call in drivers.items():
+        share = PEER_SHARE if name == "Frida" else size
+        theirs, found = call("scan", patterns, start + size - share, share)
+        expect(found, [[place] for place in places])
+        figures.append(lead(name, theirs * size / share / ours))
+    report.row(f"{haystack.title}: {title}", f"{size / MIB / ours:,.0f} MiB/s", *figures)
     for place, data in zip(places, saved, strict=True):
         child.poke(place, data)

@@ -4,8 +4,9 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.baseline import bare_reader, peer_command, resident_mebibytes
-from benchmarks.report import Report, expect, interleaved
+from benchmarks.baseline import bare_reader, resident_mebibytes
+from benchmarks.peers import published_server
+from benchmarks.report import Report, at_most, duration, expect, interleaved, lead
 from tests.support.child import MIB, WINDOWS, Child
 from tests.support.client import SERVER, Server
 from tests.support.raw import RawServer
@@ -13,8 +14,8 @@ from tests.support.raw import RawServer
 READS = 20_000 if WINDOWS else 500_000
 
 
-def measure(report: Report, home: Path, peer_folder: Path | None) -> None:
-    print("\nLua and start-up")
+def measure(report: Report, home: Path) -> None:
+    report.section("Lua and start-up")
     with Child() as child:
         block = child.repeat(b"\x01\0\0\0", 32 * MIB)
         with Server(home) as server:
@@ -26,16 +27,21 @@ def measure(report: Report, home: Path, peer_folder: Path | None) -> None:
                 lambda: expect(server.lua(script), READS),
                 lambda: expect(sum(map(read, range(block, block + 4 * READS, 4))), READS),
             )
-        times = f"{ours / READS * 1e6:.2f} us; bare {bare / READS * 1e6:.2f} us"
-        report.row("readInteger in a loop", times, report.at_most(ours / bare, 3, "x a ctypes read"))
+        report.row(
+            "`readInteger` in a loop", duration(ours / READS), at_most(ours / bare, 3, "× the time of a ctypes read")
+        )
         added = _memory_added(home, child, f"kept = readBytes({block}, {4 * MIB}) return #kept", 4 * MIB)
-        report.row("readBytes of 4 MiB", f"peak {added[1]:.0f} MiB", report.at_most(added[1], 100, "MiB"))
+        report.row("`readBytes` of 4 MiB", at_most(added[1], 100, "MiB at its peak"))
         added = _memory_added(home, child, f"kept = readRaw({block}, {32 * MIB}) return #kept", 32 * MIB)
-        report.row("readRaw of 32 MiB", f"peak {added[1]:.0f} MiB", report.at_most(added[0] / 32, 1.2, "x the bytes"))
-    commands = [SERVER, *([peer_command(peer_folder)] if peer_folder else [])]
+        report.row(
+            "`readRaw` of 32 MiB", f"{added[1]:.0f} MiB at its peak", at_most(added[0] / 32, 1.2, "× the bytes kept")
+        )
+    commands = list(filter(None, (SERVER, published_server())))
     rounds = [[_start_up(home, command) for command in commands] for _ in range(7)]
     ours, *theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
-    report.row("start-up", f"{ours:.2f} s", *(report.at_most(ours / peer, 1, "x 0.4.0") for peer in theirs))
+    report.row(
+        "Start-up, to the `initialize` reply", duration(ours), *(lead("0.4.0", peer / ours, 1) for peer in theirs)
+    )
 
 
 def _memory_added(home: Path, child: Child, script: str, expected: int) -> tuple[float, float]:

@@ -3,20 +3,20 @@
 import os
 from pathlib import Path
 
-from benchmarks.report import Report
+from benchmarks.report import Report, at_most
 from tests.support.raw import RawServer
 from tests.support.soak import Soak
 
 SECONDS = int(os.environ.get("MEMSCOPE_SOAK_SECONDS") or 600)
 
 
-def measure(report: Report, home: Path, _peer_folder: Path | None) -> None:
-    print(f"\nA soak of {SECONDS} s")
+def measure(report: Report, home: Path) -> None:
+    report.section(f"A soak of {SECONDS} s")
     with RawServer(home) as raw:
         soak = Soak(raw, seed=2)
         warm = soak.run(SECONDS / 5)  # in which pools and caches reach their sizes
         later = soak.run(SECONDS * 4 / 5)
-    report.row("steps, all with the right answer", str(soak.counts.total()))
+    report.row("Steps, all with the right answer", str(soak.counts.total()))
     for name, most in (("mebibytes", 64), ("threads", 0), ("handles", 0)):
         before, after = getattr(warm, name), getattr(later, name)
-        report.row(name, f"{before:.0f}, then {after:.0f}", report.at_most(after - before, most, "more"))
+        report.row(name.capitalize(), f"{before:.0f}, then {after:.0f}", at_most(after - before, most, "more"))

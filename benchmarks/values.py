@@ -1,19 +1,19 @@
 """Value scans and pointer paths on a live heap, beside the copy limit, scanmem and PyMemoryEditor."""
 
 import random
-import re
 import struct
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks import peers
 from benchmarks.baseline import bare_chunks, copy_loop, resident_mebibytes
-from benchmarks.report import Report, expect, interleaved, seconds
+from benchmarks.peers import scanmem
+from benchmarks.report import Figure, Report, at_least, at_most, duration, expect, interleaved, lead
 from tests.support.child import MIB, WINDOWS, Child
 from tests.support.client import Server, lua_scope
 
@@ -21,14 +21,6 @@ HEAP = 1024 * MIB
 RARE, PLANTED, ROOTS = 0x5EED_F00D, 10, 200
 OFFSETS = (0x150, 0x18, 0x7A8, 0x40, 0x1C)
 ROUNDS = 3 if WINDOWS else 7
-_MEMORY_EDITOR = """
-import sys, time
-from PyMemoryEditor import OpenProcess
-with OpenProcess(pid=int(sys.argv[1])) as process:
-    started = time.perf_counter()
-    found = list(process.search_by_value(int, 4, int(sys.argv[2]), writeable_only=True))
-print(time.perf_counter() - started, *found)
-"""
 
 
 class Heap:
@@ -55,6 +47,12 @@ class Heap:
             self.zeros += int((words.view(np.int32) == 0).sum())
             self.pointers += int(((words >= self.start) & (words < self.start + size)).sum())
 
+    def among(self, addresses: list[int]) -> list[int]:
+        return [address for address in addresses if 0 <= address - self.start < self.size]
+
+    def bump(self, step: int = MIB) -> None:
+        self.child.do("bump", self.start + 12, self.size - 12, f"{step:x}")
+
     def first_scan(self, server: Server) -> None:
         script = f"local found = scanValue({RARE}, {{{self.scope}}}) return scanResults(found), dropScan(found)"
         expect([row["address"] for row in server.lua(script)[0]], self.planted)
@@ -65,7 +63,7 @@ class Heap:
 
     def unknown_then_changed(self, server: Server, step: int = MIB) -> None:
         expect(server.lua(f"all = scanValue(nil, {{{self.scope}}}) return all.count"), self.size // 4)
-        self.child.do("bump", self.start + 12, self.size - 12, f"{step:x}")
+        self.bump(step)
         script = "local changed = refineScan(all, 'changed') dropScan(all) dropScan(changed) return changed.count"
         expect(server.lua(script), self.size // step)
 
@@ -79,48 +77,55 @@ class Heap:
         expect(server.ok("lua", script=script)["results"]["return"], [True, True, True])
 
 
-def measure(report: Report, home: Path, editor_folder: Path | None) -> None:
-    print("\nValues and pointer paths in a 1 GiB heap")
+class Timing(NamedTuple):
+    copy: float
+    whole: float
+    tenth: float
+    added: float  # bytes, in a new server at its peak
+
+    def time(self, target: float) -> Figure:
+        return at_most(self.whole / self.copy, target, "× the copy time")
+
+    def memory(self, target: float) -> Figure:
+        return at_most(self.added / HEAP, target, "× the bytes in memory")
+
+
+def measure(report: Report, home: Path) -> None:
+    report.section("Values and pointer paths")
     with Child() as child, Child() as small_child:
         heap, tenth = Heap(child, HEAP), Heap(small_child, HEAP // 10 // MIB * MIB)
         copy = copy_loop(child.pid, heap.start, HEAP)
 
-        def timed(title: str, work: Callable[[Heap, Server], None]) -> tuple[float, float, float]:
-            """Its time, the copy's, and the bytes that it added to a new server."""
+        def timed(work: Callable[[Heap, Server], None]) -> Timing:
             with _attached(home, heap) as server, _attached(home, tenth) as other:
                 before = resident_mebibytes(server)[0]
-                limit, whole, part = interleaved(ROUNDS, copy, lambda: work(heap, server), lambda: work(tenth, other))
-                report.row(f"{title}, 10 x the heap", report.at_most(whole / part, 12, "x"))
-                return whole, limit, (resident_mebibytes(server)[1] - before) * MIB
+                times = interleaved(ROUNDS, copy, lambda: work(heap, server), lambda: work(tenth, other))
+                return Timing(*times, (resident_mebibytes(server)[1] - before) * MIB)
 
-        ours, limit, _ = timed("first int32 scan", Heap.first_scan)
-        report.row("first int32 scan", f"{ours * 1000:.0f} ms", report.at_least(limit / ours, 0.6, "x copy"))
-        if not WINDOWS and editor_folder:
-            for name, theirs, target in (
-                ("scanmem", _scanmem(heap), 15),
-                ("PyMemoryEditor", _memory_editor(heap, editor_folder), None),
-            ):
-                report.row(f"  {name}", f"{theirs:.1f} s", report.at_least(theirs / ours, target, "x"))
+        def row(title: str, timing: Timing, *figures: Figure) -> None:
+            growth = at_most(timing.whole / timing.tenth, 12, "× the time for a tenth")
+            report.row(title, duration(timing.whole), *figures, growth)
+
+        run = timed(Heap.first_scan)
+        row(
+            "First `int32` scan",
+            run,
+            at_least(run.copy / run.whole, 0.6, "× copy"),
+            *_first_scans_of_peers(heap, run.whole),
+        )
         with _attached(home, heap) as server:
             server.lua(f"few = scanValue({RARE}, {{{heap.scope}}})")
             (time,) = interleaved(ROUNDS, lambda: expect(server.lua(f"return refineScan(few, {RARE}).count"), PLANTED))
-        report.row("refining 10 hits", f"{time * 1000:.1f} ms", report.at_most(time / limit, 0.1, "x the copy time"))
-        time, limit, added = timed("scan for 0", Heap.zero_scan)
-        report.row("scan for 0", f"{time * 1000:.0f} ms", report.at_most(added / HEAP, 1.2, "x the bytes"))
-        for title, work, most_time, unit, most_memory in (
-            ("pointer paths, depth 5", Heap.paths, 40, (heap.pointers, "bytes a pointer"), 32),
-            ("unknown, then changed", Heap.unknown_then_changed, 12, (HEAP, "x the bytes"), 1.2),
-            (
-                "  a quarter changed, which spills",
-                partial(Heap.unknown_then_changed, step=16),
-                None,
-                (HEAP, "x the bytes"),
-                None,
-            ),
-        ):
-            time, limit, added = timed(title, work)
-            speed = report.at_most(time / limit, most_time, "x the copy time")
-            report.row(title, f"{time:.2f} s", speed, report.at_most(added / unit[0], most_memory, unit[1]))
+        report.row("Refining 10 hits", duration(time), at_most(time / run.copy, 0.1, "× the copy time"))
+        run = timed(Heap.zero_scan)
+        row("Scan for 0", run, run.memory(1.2))
+        run = timed(Heap.paths)
+        row("Pointer paths, depth 5", run, run.time(40), at_most(run.added / heap.pointers, 32, "bytes a pointer"))
+        run = timed(Heap.unknown_then_changed)
+        leads = [lead("scanmem", _unknown_then_changed_by_scanmem(tenth) / run.tenth)] if scanmem.INSTALLED else []
+        row("Unknown value, then `changed`", run, run.time(12), run.memory(1.2), *leads)
+        run = timed(partial(Heap.unknown_then_changed, step=16))
+        row("The same with a quarter changed, so that 1 GiB spills to disk", run, run.time(12), run.memory(1.2))
 
 
 @contextmanager
@@ -131,17 +136,19 @@ def _attached(home: Path, heap: Heap) -> Iterator[Server]:
         yield server
 
 
-def _scanmem(heap: Heap) -> float:
-    command = ["scanmem", "--pid", str(heap.child.pid), "-c", f"option scan_data_type int32;{RARE};list;exit"]
-    output: list[str] = []
-    time = seconds(lambda: output.append(subprocess.run(command, capture_output=True, text=True, input="").stdout))
-    found = [int(address, 16) for address in re.findall(r"^\[ *\d+\] +([0-9a-f]+),", output[0], re.MULTILINE)]
-    expect([address for address in found if address % 4 == 0 and 0 <= address - heap.start < HEAP], heap.planted)
+def _first_scans_of_peers(heap: Heap, ours: float) -> Iterator[Figure]:
+    if scanmem.INSTALLED:
+        theirs, found = scanmem.scan_int32(heap.child.pid, str(RARE))
+        expect(heap.among(found), heap.planted)
+        yield lead("scanmem", theirs / ours, 15)
+    if peers.folder_of("pymemoryeditor"):
+        with peers.driver("pymemoryeditor", heap.child.pid) as call:
+            theirs, found = call("scan_int32", RARE)
+        expect(heap.among(found), heap.planted)
+        yield lead("PyMemoryEditor", theirs / ours)
+
+
+def _unknown_then_changed_by_scanmem(heap: Heap) -> float:
+    time, found = scanmem.scan_int32(heap.child.pid, "snapshot", heap.bump, "!=")
+    expect(heap.among(found), list(range(heap.start + 12, heap.start + heap.size, MIB)))
     return time
-
-
-def _memory_editor(heap: Heap, folder: Path) -> float:
-    command = [sys.executable, "-S", "-c", _MEMORY_EDITOR, str(heap.child.pid), str(RARE)]
-    time, *found = subprocess.check_output(command, env={"PYTHONPATH": str(folder)}, text=True).split()
-    expect([address for address in map(int, found) if 0 <= address - heap.start < HEAP], heap.planted)
-    return float(time)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from devtools import native, programs, wine
+from devtools import native, peers, programs, wine
 from devtools.release import check_installs, check_typescript_client
 from devtools.steps import ROOT, system_program
 
@@ -74,24 +74,15 @@ def docs(_only: str | None, _arguments: list[str]) -> int:
 
 
 def bench(only: str | None, arguments: list[str]) -> int:
-    """measure speed and memory through the MCP boundary, one platform after the other"""
-    failed = 0
-    for platform in _platforms(only, "test"):
+    """measure speed and memory beside the peers; a whole run rewrites the table and chart in docs/"""
+    platforms = _platforms(only, "test")
+    for platform in platforms:
         programs.build(platform.system, list_afresh=not arguments or "code" in arguments)
-        peer = []
-        if platform.system != sys.platform:
-            peer = ["--peer", wine.windows_path(wine.prepare_peer("memscope-mcp==0.4.0"))]
-        elif wine.available():
-            system_program(("scanmem",), "scanmem")
-            peer = [
-                "--frida",
-                str(native.prepare_peer("frida")),
-                "--editor",
-                str(native.prepare_peer("PyMemoryEditor")),
-            ]
+        peers.prepare(platform.system)
         print(f"\nBenchmarks: {platform.title}", flush=True)
-        failed |= _stream(platform, "-m", "benchmarks", *peer, *arguments)
-    return failed
+        if failed := _stream(platform, "-m", "benchmarks", *arguments):
+            return failed
+    return _stream(platforms[0], "-m", "benchmarks.publish") if len(platforms) > 1 and not arguments else 0
 
 
 def release(_only: str | None, pythons: list[str]) -> int:

@@ -25,13 +25,6 @@ def prepare(*groups: str) -> None:
         once(f"the {group} packages", stamp, PROJECT_FILES, lambda group=group: uv_install(*pinned, "--group", group))
 
 
-def prepare_peer(requirement: str, *options: str) -> Path:
-    """A folder of its own with `requirement` and its dependencies, to be run as a black box."""
-    folder = DEV / "peers" / requirement.replace("==", "-")
-    once(requirement, folder / "stamp", (), lambda: uv_install(*options, "--target", folder, requirement))
-    return folder
-
-
 def _create() -> None:
     # Debian's Python has pip but no ensurepip, so the outer pip fills the environment.
     venv.create(VENV, clear=True, symlinks=sys.platform != "win32")

@@ -16,7 +16,7 @@ SITE = PYTHON_HOME / "Lib" / "site-packages"
 # A prefix has one single-threaded server, so runs in parallel each need their own.
 PREFIX = Path(os.environ.get("MEMSCOPE_WINE_PREFIX") or DEV / "wine-prefix").resolve()
 SECOND_PREFIX, LINUX_TESTS_PREFIX = (PREFIX.with_name(f"{PREFIX.name}-{number}") for number in (2, 3))
-_FOR_WINDOWS = ("--python-platform", "x86_64-pc-windows-msvc", "--python-version", "3.11")
+FOR_WINDOWS = ("--python-platform", "x86_64-pc-windows-msvc", "--python-version", "3.11")
 
 
 def available() -> bool:
@@ -62,10 +62,6 @@ def prepare_prefix(prefix: Path) -> None:
     once("a Wine prefix", prefix / "stamp", (shim,), lambda: _create_prefix(prefix, shim))
 
 
-def prepare_peer(requirement: str) -> Path:
-    return native.prepare_peer(requirement, *_FOR_WINDOWS)
-
-
 def _wine() -> str:
     # Debian's `wine` wrapper complains that wine32 is missing.
     return system_program(("/usr/lib/wine/wine64", "wine64", "wine"), "wine", "wine64")
@@ -85,7 +81,7 @@ def _install_python(installer: Path) -> None:
 
 def _install_wheels() -> None:
     wanted = ("-c", "constraints.txt", "-r", "pyproject.toml", "--group", "test")
-    native.uv_install(*_FOR_WINDOWS, "--target", SITE, *wanted)
+    native.uv_install(*FOR_WINDOWS, "--target", SITE, *wanted)
     (SITE / "memscope_mcp.pth").write_text(os.path.relpath(ROOT / "src", SITE) + "\n")
 
 

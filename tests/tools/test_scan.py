@@ -40,12 +40,12 @@ def test_each_byte_value_matches_itself_alone(server, child):
 
 def test_a_marker_slid_over_every_kind_of_edge(server, child):
     marker = bytes.fromhex("D3 9A 77 E1 B4")
-    block = child.repeat(b"\x01", 9 * MIB)
+    block = child.repeat(b"\x01", 5 * MIB)
     for edge in (CHUNK_SIZE, MIB + 8 * PAGE):  # between chunks; then between protections
         for offset in range(edge - 5, edge + 1):
             child.poke(block + offset, marker)
             child.protect(block + MIB + 8 * PAGE, "r")
-            assert server.hits(marker.hex(), block, 9 * MIB) == [offset]
+            assert server.hits(marker.hex(), block, 5 * MIB) == [offset]
             assert server.hits(marker.hex(), block, offset + 5) == [offset]
             assert server.hits(marker.hex(), block, offset + 4) == []
             child.protect(block + MIB + 8 * PAGE, "rw")

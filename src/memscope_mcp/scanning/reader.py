@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from memscope_mcp.scanning.pattern import MAX_PATTERN_BYTES
 from memscope_mcp.scanning.plan import Chunk
-from memscope_mcp.settings import MIB
 from memscope_mcp.target import PAGE_SIZE, Span, Target
 
 CACHE_LINE = 64
@@ -24,7 +23,6 @@ class BufferPool:
 
     def __init__(self, chunk_size: int) -> None:
         self.chunk_size = chunk_size
-        self.array_chunk_size = min(chunk_size, 4 * MIB)  # for NumPy, whose temporary arrays multiply it
         self._idle: list[memoryview] = []
 
     @contextmanager

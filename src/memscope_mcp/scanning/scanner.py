@@ -22,8 +22,7 @@ from memscope_mcp.settings import MIB
 from memscope_mcp.target import Span
 
 _THREADS = min(os.cpu_count() or 1, 4)  # more would wait for the memory bus and the GIL
-# The best that was measured. On Linux each chunk costs about 0.1 ms in Python, and all should fit in the cache.
-CHUNK_SIZE = MIB // 2 if sys.platform == "win32" else 4 * MIB if _THREADS > 2 else 8 * MIB
+CHUNK_SIZE = MIB // 2 if sys.platform == "win32" else 4 * MIB  # the best that was measured
 _SCAN_CODES = {
     Code.NOT_ATTACHED: Code.PROCESS_NOT_ATTACHED,
     Code.TARGET_EXITED: Code.TARGET_CHANGED,

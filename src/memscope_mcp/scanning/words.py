@@ -24,7 +24,7 @@ class WritableWords:
         # A word belongs to the chunk in which it starts.
         spans = (
             Span(-(-row.start // 8) * 8, min(row.stop + 7, row.end) // 8 * 8)
-            for row in plan.chunks(workers.buffers.array_chunk_size, 8)
+            for row in plan.chunks(workers.buffers.chunk_size, 8)
         )
         self.spans = [span for span in spans if span.start < span.end]
         self.status = Status(read_gaps_detected=plan.has_gaps)

@@ -24,7 +24,7 @@ class Table(NamedTuple):
 
 
 class _Member(NamedTuple):
-    index: int
+    number: int  # the pattern's index
     pattern: Pattern
     first_probe: int
 
@@ -53,7 +53,7 @@ def _rare_places(patterns: dict[int, Pattern], comb: Sequence[int]) -> dict[int,
     places = {}
     for index, pattern in patterns.items():
         bits = [*map(surprise, *pattern), *[0.0] * comb[-1]]
-        sums = list(map(sum, zip(*(bits[distance:] for distance in comb), strict=False)))
+        sums = [sum(probed) for probed in zip(*(bits[distance:] for distance in comb), strict=False)]
         if (best := max(sums)) >= _RARE_SHARED:
             places[index] = (best, sums.index(best))
     return places

@@ -78,7 +78,7 @@ class ValueScan(NamedTuple):
         return refined
 
     def _chunks(self, plan: Plan) -> Iterator[Chunk]:
-        return plan.chunks(self.workers.buffers.array_chunk_size, _OVERLAP, mark_untouched=True)
+        return plan.chunks(self.workers.buffers.chunk_size, _OVERLAP, mark_untouched=True)
 
     def _parts(self, block: Block) -> Iterator[Block]:
         """The target may have begun to use some of an untouched block, or have freed it."""
