@@ -13,6 +13,7 @@ from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
 
 PAGE_SIZE = 0x1000
+CACHE_LINE = 64  # the kernel's copy is three times slower on some processors unless both sides are aligned alike
 USER_SPACE_END = 0x8000_0000_0000
 ENVIRONMENT_LIMIT = 64 << 10
 _PAGES_CACHED = 4096
@@ -35,6 +36,23 @@ class Untouched(NamedTuple):
     start: int
     end: int
     known_zero: bool = True  # otherwise another process may have filled them, and to skip them leaves a gap
+
+
+class Routine(NamedTuple):
+    """Machine code in our own process. It takes a number, and a writable buffer's address and size."""
+
+    address: int
+    call: Callable[[int, memoryview], int]
+
+
+RoutineLoader = Callable[[bytes], Routine | None]
+
+
+class Judge(NamedTuple):
+    """Answers 0 for a buffer that is of no interest."""
+
+    routine: Routine
+    argument: int
 
 
 class Protection(IntEnum):
@@ -278,6 +296,12 @@ class Target(Protocol):
 
     def read_into(self, address: int, buffer: memoryview) -> int:
         """Fill `buffer` as far as memory is readable, and return that length. Guard pages are left armed."""
+
+    def skim(self, spans: Sequence[Span], buffer: memoryview, judge: Judge) -> tuple[int, bool]:
+        """Reads and judges one span after another, with no Python in between. A backend that cannot gives (0, False).
+
+        Gives how many were whole and of no interest, and whether the next is whole in `buffer`, aligned as it was.
+        """
 
     def regions(self, within: Sequence[Span] = ALL_MEMORY) -> Iterator[Region]:
         """Regions by rising address, clipped to `within`, whose spans must rise too."""

@@ -2,6 +2,7 @@
 
 from memscope_mcp.target import (
     ALL_MEMORY,
+    CACHE_LINE,
     Identity,
     MemoryType,
     Process,
@@ -44,6 +45,15 @@ class FakeTarget:
             end = min(end - end % 4096 + 4096, address + len(buffer))
         buffer[: end - address] = self.memory[address - self.base : end - self.base]
         return end - address
+
+    def skim(self, spans, buffer, judge):
+        for cleared, (start, end) in enumerate(spans):
+            data = buffer[start % CACHE_LINE :][: end - start]
+            if not data or self.read_into(start, data) < len(data):
+                return cleared, False
+            if judge.routine.call(judge.argument, data):
+                return cleared, True
+        return len(spans), False
 
     def write(self, address, data):
         count = self.read_into(address, memoryview(bytearray(len(data))))

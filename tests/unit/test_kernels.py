@@ -61,7 +61,7 @@ def test_every_shape_agrees_with_a_naive_search_up_to_both_edges(fenced):
         patterns = [cut_from(rng, data, rng.choice(styles)) for _ in range(rng.choice([1, 3, 9, 32]))]
         for table in tables_for(tuple(enumerate(patterns))):
             found = {}
-            if frequent := Sieve(load_routine, table).collect(data, found):
+            if frequent := Sieve(load_routine, table, size).collect(data, found):
                 assert all(len(naive(patterns[index], data)) > 3 for index in frequent)
                 continue
             assert found == {index: offsets for index in table.indices if (offsets := naive(patterns[index], data))}
@@ -78,10 +78,10 @@ def test_a_loop_gives_up_on_what_is_everywhere_and_names_it(text):
     patterns = [parse_pattern(text), *(Pattern.exact(bytes([0xB1, 0xB2, value])) for value in range(0xE0, 0xE4))]
     tables = tables_for(tuple(enumerate(patterns)))
     data = memoryview(bytearray(b"\xd3\x9a" * MIB))
-    assert [index for table in tables for index in Sieve(load_routine, table).collect(data, {})] == [0]
+    assert [index for table in tables for index in Sieve(load_routine, table, len(data)).collect(data, {})] == [0]
 
 
 def test_numpy_does_it_all_where_new_code_is_forbidden():
-    matcher = Matcher([parse_pattern("D3 ?? 77")], 1, lambda _code: None)
+    matcher = Matcher([parse_pattern("D3 ?? 77")], 1, lambda _code: None, 4)
     assert list(matcher.find(memoryview(bytearray(b"\0\xd3\x9a\x77")), 0, 4, {0: 9})) == [(0, [1])]
     assert matcher.strategy_counts == {"anchor": 1}

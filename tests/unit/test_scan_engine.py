@@ -3,6 +3,7 @@
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
@@ -89,6 +90,32 @@ def test_agrees_with_a_naive_matcher(pool, seed):
         hits, gap = naive(target, within, pattern, query.wanted, query.alignment)
         assert (finding.count, finding.first_gap is not None) == (len(hits), gap)
         assert finding.addresses == (hits if query.keep_addresses else [])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_skimming_a_real_process_agrees_with_a_naive_matcher(pool, host, child, seed):
+    rng = random.Random(seed)
+    model = random_target(rng)
+    model.bad_pages.clear()
+    block = child.place(bytes(model.memory))
+    shift = block - BASE
+    for start in range(BASE, BASE + PAGES * PAGE, PAGE):
+        if not model.readable(start):
+            child.release(start + shift)
+    patterns = [Pattern.exact(rng.randbytes(rng.choice([3, 9, 200]))) for _ in range(rng.choice([1, 1, 8]))]
+    for pattern in patterns * 4:
+        offset = rng.randrange(len(model.memory) - pattern.size)
+        if model.readable(BASE + offset) and model.readable(BASE + offset + pattern.size):
+            model.write(BASE + offset, pattern.values)
+            child.poke(block + offset, pattern.values)
+    with closing(host.open(child.pid, writable=False)) as target:
+        plan = Plan(target, [Span(block + 1, block + PAGES * PAGE)], lambda row: row.readable)
+        workers = Workers(pool, rng.randrange(2), BufferPool(rng.choice([97, 1000, PAGE])), load_routine)
+        scan = Pass(target, plan, Query(patterns, 99, True), workers, Token())
+        scan.run()
+    for pattern, finding in zip(patterns, scan.tally.findings, strict=True):
+        hits, _ = naive(model, [Span(BASE + 1, 1 << 47)], pattern, 99, 1)
+        assert ([address - shift for address in finding.addresses], finding.first_gap) == (hits, None)
 
 
 def test_untouched_memory_is_read_only_while_zeros_can_be_a_hit(pool):

@@ -4,18 +4,18 @@ import ctypes
 import mmap
 import platform
 import sys
-from collections.abc import Callable
+
+from memscope_mcp.target import Routine
 
 
-def load_routine(code: bytes) -> Callable[[int, memoryview], int] | None:
-    """A function of an integer and a writable buffer's address. It releases the GIL, and is never freed.
-
-    None on another processor than x64, or where the system forbids new code.
-    """
+def load_routine(code: bytes) -> Routine | None:
+    """It releases the GIL, and is never freed. None on another processor than x64, or where new code is forbidden."""
     if platform.machine().lower() not in ("x86_64", "amd64") or not (address := _executable_copy(code)):
         return None
-    function = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint64)(address)
-    return lambda number, buffer: function(number, ctypes.addressof(ctypes.c_char.from_buffer(buffer)))
+    function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t)(address)
+    return Routine(
+        address, lambda number, data: function(number, ctypes.byref(ctypes.c_char.from_buffer(data)), len(data))
+    )
 
 
 if sys.platform == "win32":

@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future, wait
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from memscope_mcp.cancel import Progress, Stop, Token
@@ -14,7 +15,7 @@ from memscope_mcp.scanning.plan import Chunk, Plan
 from memscope_mcp.scanning.reader import BufferPool, ChunkReader
 from memscope_mcp.scanning.tally import PieceResult, Tally
 from memscope_mcp.settings import MIB
-from memscope_mcp.target import Target
+from memscope_mcp.target import RoutineLoader, Target
 
 if TYPE_CHECKING:
     from memscope_mcp.scanning.matching.matcher import Matcher
@@ -22,9 +23,10 @@ if TYPE_CHECKING:
 EXHAUSTED = "scope_exhausted"
 READER_ERROR = "reader_error"
 _PROGRESS_SECONDS = 0.25
+_RUN_CHUNKS, _RUN_PIECES = 8, 64  # taken at once while skimming: so many chunks' bytes, in at most so many pieces
 
-Routine = Callable[[int, memoryview], int]
-RoutineLoader = Callable[[bytes], Routine | None]  # makes machine code callable in our own process, if it can
+_Run = list[tuple[int, Chunk]]  # with their numbers
+_Done = list[tuple[int, list[PieceResult]]]
 
 
 class Query(NamedTuple):
@@ -77,16 +79,16 @@ class Pass:
     def _work(self) -> None:
         from memscope_mcp.scanning.matching.matcher import Matcher
 
-        matcher = Matcher(self._query.patterns, self._query.alignment, self._workers.load_routine)
         with self._workers.buffers.borrow() as buffer:
+            matcher = Matcher(self._query.patterns, self._query.alignment, self._workers.load_routine, len(buffer))
             self._take_chunks(ChunkReader(self._target, buffer), matcher)
 
     def _take_chunks(self, reader: ChunkReader, matcher: "Matcher") -> None:
         try:
-            done = None
-            while task := self._exchange(done):
-                results = self._search(task[1], reader, matcher)
-                done = None if results is None else (task[0], results)
+            done: _Done = []
+            skimmed = False
+            while run := self._exchange(done, _RUN_PIECES if skimmed else 1):
+                done, skimmed = self._search_run(run, reader, matcher)
         except MemscopeError as error:
             self._stop(Stop.TARGET_CHANGED if error.error is Code.TARGET_EXITED else READER_ERROR, error.detail)
         except BaseException:
@@ -96,21 +98,43 @@ class Pass:
             self.counters.update(reads=reader.read_calls, bytes=reader.bytes_read, candidates=matcher.candidate_count)
             self.strategy_counts.update(matcher.strategy_counts)
 
-    def _exchange(self, done: tuple[int, list[PieceResult]] | None) -> tuple[int, Chunk] | None:
-        """Hand in one chunk's results and take the next chunk, if the pass is to go on."""
+    def _exchange(self, done: _Done, most: int) -> _Run:
+        """Hand in results and take the next chunks, if the pass is to go on."""
         with self._lock:
-            if done:
-                self.tally.add(*done)
-            if not self.tally.remaining or self.termination != EXHAUSTED or not (task := next(self._chunks, None)):
-                return None
+            for each in done:
+                self.tally.add(*each)
+            if not self.tally.remaining or self.termination != EXHAUSTED or not (run := self._next_run(most)):
+                return []
             self.counters["polls"] += 1
             if self._must_stop():
-                return None
-            if task[0] == 1:  # a scan that ends in its first chunk needs no help
+                return []
+            if run[0][0] == 1:  # a scan that ends in its first chunk needs no help
                 self._helpers = [self._workers.pool.submit(self._work) for _ in range(self._workers.helpers)]
             if self._token.wants_progress and time.monotonic() > self._progress_due:
                 self._report_progress()
-            return task
+            return run
+
+    def _next_run(self, most: int) -> _Run:
+        run, room = [], _RUN_CHUNKS * self._workers.buffers.chunk_size
+        for number, chunk in islice(self._chunks, most):
+            run.append((number, chunk))
+            if (room := room - (chunk.stop - chunk.start)) <= 0:
+                break
+        return run
+
+    def _search_run(self, run: _Run, reader: ChunkReader, matcher: "Matcher") -> tuple[_Done, bool]:
+        """The results, and whether skimming spared any search."""
+        done: _Done = []
+        skimmed = False
+        while run:
+            judge = matcher.judge(self.tally.remaining)
+            if cleared := reader.skim([chunk for _, chunk in run], judge) if judge else 0:
+                done += ((number, [PieceResult({}, chunk.stop - chunk.start, None)]) for number, chunk in run[:cleared])
+                run, skimmed = run[cleared:], True
+            if not run or (results := self._search(run[0][1], reader, matcher)) is None:
+                break
+            done.append((run.pop(0)[0], results))
+        return done, skimmed
 
     def _search(self, chunk: Chunk, reader: ChunkReader, matcher: "Matcher") -> list[PieceResult] | None:
         """None if the pass was stopped halfway through the chunk."""

@@ -1,15 +1,13 @@
 """Reads a chunk, going on past whatever has become unreadable since it was planned."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from memscope_mcp.scanning.pattern import MAX_PATTERN_BYTES
 from memscope_mcp.scanning.plan import Chunk
-from memscope_mcp.target import PAGE_SIZE, Span, Target
-
-CACHE_LINE = 64
+from memscope_mcp.target import CACHE_LINE, PAGE_SIZE, Judge, Span, Target
 
 
 class Piece(NamedTuple):
@@ -44,6 +42,16 @@ class ChunkReader:
         self._buffer = buffer
         self.read_calls = 0
         self.bytes_read = 0
+        self._held: Span | None = None  # what a skim has left in the buffer
+
+    def skim(self, chunks: Sequence[Chunk], judge: Judge) -> int:
+        """How many of the first chunks are whole and have no hit."""
+        spans = [Span(chunk.start, chunk.end) for chunk in chunks]
+        cleared, holds_next = self._target.skim(spans, self._buffer, judge)
+        self._held = spans[cleared] if holds_next else None
+        self.read_calls += cleared
+        self.bytes_read += sum(end - start for start, end in spans[:cleared])
+        return cleared
 
     def pieces(self, chunk: Chunk) -> Iterator[Piece]:
         first = self._read(chunk.start, chunk.end)
@@ -61,9 +69,9 @@ class ChunkReader:
                 position = _next_page(position + len(piece.data))
 
     def _read(self, start: int, end: int) -> Piece:
-        # The kernel's copy is three times slower on some processors unless both sides are aligned alike.
         buffer = self._buffer[start % CACHE_LINE :][: end - start]
-        count = self._target.read_into(start, buffer)
+        count = len(buffer) if self._held == (start, end) else self._target.read_into(start, buffer)
+        self._held = None
         self.read_calls += 1
         self.bytes_read += count
         return Piece(start, buffer[:count], count < end - start or start == end)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from memscope_mcp.cancel import Stop, Token
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.scanning.cursor import Cursors, stale
-from memscope_mcp.scanning.engine import READER_ERROR, Pass, Query, RoutineLoader, Workers
+from memscope_mcp.scanning.engine import READER_ERROR, Pass, Query, Workers
 from memscope_mcp.scanning.outcome import Outcome
 from memscope_mcp.scanning.pattern import Pattern
 from memscope_mcp.scanning.plan import Plan
@@ -19,7 +19,7 @@ from memscope_mcp.scanning.scope import resolve_scope
 from memscope_mcp.session.debug_session import DebugSession
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.settings import MIB
-from memscope_mcp.target import Span
+from memscope_mcp.target import RoutineLoader, Span
 
 _THREADS = min(os.cpu_count() or 1, 4)  # more would wait for the memory bus and the GIL
 CHUNK_SIZE = MIB // 2 if sys.platform == "win32" else 4 * MIB  # the best that was measured

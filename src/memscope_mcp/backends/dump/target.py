@@ -20,6 +20,7 @@ from memscope_mcp.target import (
     USER_SPACE_END,
     Dump,
     Identity,
+    Judge,
     Libraries,
     MemoryType,
     Module,
@@ -129,6 +130,9 @@ class DumpTarget:
     def regions(self, within: Sequence[Span] = ALL_MEMORY) -> Iterator[Region]:
         self._check_alive()
         return (region.clipped(span) for span in within for region in overlapping(self._regions, span))
+
+    def skim(self, spans: Sequence[Span], buffer: memoryview, judge: Judge) -> tuple[int, bool]:
+        return 0, False
 
     def untouched(self, span: Span) -> Iterator[Untouched]:
         for start, end, file, offset in overlapping(self._segments, span):

@@ -17,6 +17,7 @@ from memscope_mcp.backends.linux.control import LinuxControl
 from memscope_mcp.backends.linux.freeze import frozen
 from memscope_mcp.backends.linux.libc import Libc
 from memscope_mcp.backends.linux.maps import parse_maps, write_only_spans
+from memscope_mcp.backends.linux.skim import skim
 from memscope_mcp.backends.load_order import in_load_order
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError
@@ -24,6 +25,7 @@ from memscope_mcp.target import (
     ALL_MEMORY,
     USER_SPACE_END,
     Identity,
+    Judge,
     Libraries,
     Module,
     Region,
@@ -84,6 +86,11 @@ class LinuxTarget:
         if count < len(buffer) and self._write_only:
             count += self._read_write_only(address + count, buffer[count:])
         return count
+
+    def skim(self, spans: Sequence[Span], buffer: memoryview, judge: Judge) -> tuple[int, bool]:
+        outcome = skim(self._task, spans, buffer, judge)
+        self._check_alive()  # so all of it came from this program
+        return outcome
 
     def regions(self, within: Sequence[Span] = ALL_MEMORY) -> Iterator[Region]:
         regions = self._current_layout().regions

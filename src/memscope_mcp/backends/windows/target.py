@@ -24,6 +24,7 @@ from memscope_mcp.target import (
     PAGE_SIZE,
     USER_SPACE_END,
     Identity,
+    Judge,
     Libraries,
     MemoryType,
     Module,
@@ -95,6 +96,9 @@ class WindowsTarget:
                 position, region = self._region_at(position)
                 if region:
                     yield region.clipped(span)
+
+    def skim(self, spans: Sequence[Span], buffer: memoryview, judge: Judge) -> tuple[int, bool]:
+        return 0, False
 
     def untouched(self, span: Span) -> Iterator[Untouched]:
         return iter(())  # Windows does not tell unused committed pages from paged-out ones

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
-from memscope_mcp.scanning.engine import Routine, RoutineLoader
+from memscope_mcp.target import Routine, RoutineLoader
 from memscope_mcp.x64.assembler import assemble
 from memscope_mcp.x64.conventions import SYSTEM_V, WINDOWS
 
@@ -22,11 +22,14 @@ _DISTANCES, _BUCKETS = 64 * MAX_PROBES, 68 * MAX_PROBES
 # An entry: the offset of the next or 0, its slot, the first probe's place in the pattern, and the pattern's size.
 # Its checks follow, and end with a mask of 0.
 ENTRY, CHECK = struct.Struct("<4I"), struct.Struct("<HBB")
-# The arguments are a job and the data. A job: room for the data's address, its size, the table, where the next
-# (slot, offset) goes, and each slot's allowance.
-JOB = struct.Struct("<4Q")
-# A check takes its own size from the allowance. The loop returns 0 as soon as one is overdrawn, and otherwise 1.
+# A job: the table, where the hits go as (slot, offset), and the number of slots. The loop's own notes follow: the
+# data's start and end and the place of the next hit, and then what is left of each slot's allowance.
+JOB = struct.Struct("<3Q24x")
+_START, _END, _NEXT_HIT = 24, 32, 40
+# Each slot is allowed so much, and one more for each byte; past that, NumPy is the faster. A check takes its own size.
 HIT_COST = 1024
+LEAST_ALLOWANCE = 16 * HIT_COST
+GAVE_UP = -1  # the result once an allowance is overdrawn; otherwise it is the number of hits
 
 _SAVED = ("rbx", "rbp", "rsi", "rdi", "r12", "r13", "r14", "r15")
 _PLACE, _VECTORS, _FRAME = 128, 136, 296  # above the lanes that passed
@@ -71,7 +74,7 @@ class Shape(NamedTuple):
 @cache
 def can_run_kernels(load: RoutineLoader) -> bool:
     has_avx2 = load(assemble(_HAS_AVX2, 0).code)
-    return bool(has_avx2 and has_avx2(0, memoryview(bytearray(1))))
+    return bool(has_avx2 and has_avx2.call(0, memoryview(bytearray(1))))
 
 
 @cache
@@ -95,15 +98,24 @@ def _source(shape: Shape) -> str:
     {each(range(8), lambda n: f"push {_SAVED[n]}")}
     mov rbp, {convention.integer_place(1)}
     mov rsi, {convention.integer_place(2)}
-    mov [rbp], rsi
-    add [rbp+8], rsi
+    mov rdi, {convention.integer_place(3)}
     sub rsp, {_FRAME}
     {each(range(10), lambda n: f"vmovdqu [rsp+{_VECTORS + 16 * n}], xmm{6 + n}")}
-    mov rbx, [rbp+16]
+    lea rax, [rdi+{LEAST_ALLOWANCE}]
+    mov rcx, [rbp+16]
+allow:
+    mov [rbp+8*rcx+{JOB.size - 8}], rax
+    dec rcx
+    jnz allow
+    add rdi, rsi
+    mov [rbp+{_START}], rsi
+    mov [rbp+{_END}], rdi
+    mov rax, [rbp+8]
+    mov [rbp+{_NEXT_HIT}], rax
+    mov rbx, [rbp]
     {each(range(2 * MAX_PROBES), lambda n: f"vmovdqu ymm{8 + n}, [rbx+{32 * n}]")}
     {each(range(MAX_PROBES), lambda n: f"mov r{8 + n}d, [rbx+{_DISTANCES + 4 * n}]")}
     vmovdqu ymm7, [nibble]
-    mov rdi, [rbp+8]
     sub rdi, r{7 + shape.probes}
     sub rdi, {step}
     jmp more
@@ -120,8 +132,10 @@ next_step:
 more:
     cmp rsi, rdi
     jle step
-    mov eax, 1
-    cmp rsi, [rbp+8]
+    mov rax, [rbp+{_NEXT_HIT}]
+    sub rax, [rbp+8]
+    shr rax, 3
+    cmp rsi, [rbp+{_END}]
     jae done
     {each(vectors, lambda n: f"vpcmpeqb ymm{n}, ymm7, ymm7")}  ; near the end, every place is checked
 passed:
@@ -195,11 +209,11 @@ fits:
     mov rdx, [rsp+{_PLACE}]
     mov eax, [r14+8]
     sub rdx, rax  ; where the pattern would start
-    cmp rdx, [rbp]
+    cmp rdx, [rbp+{_START}]
     jl next_entry
     mov eax, [r14+12]
     add rax, rdx
-    cmp rax, [rbp+8]
+    cmp rax, [rbp+{_END}]
     jg next_entry
     lea rcx, [r14+{ENTRY.size}]
 check:
@@ -211,19 +225,19 @@ check:
     jne charge
     cmp byte [rcx+3], 0
     jne check
-    mov rax, [rbp+24]
-    sub rdx, [rbp]
+    mov rax, [rbp+{_NEXT_HIT}]
+    sub rdx, [rbp+{_START}]
     mov [rax+4], edx
     mov edx, [r14+4]
     mov [rax], edx
-    add qword [rbp+24], 8
+    add qword [rbp+{_NEXT_HIT}], 8
     add rcx, {HIT_COST}
 charge:
     sub rcx, r14
     sub rcx, {ENTRY.size}
     mov eax, [r14+4]
     sub [rbp+8*rax+{JOB.size}], rcx
-    mov eax, 0
+    mov rax, {GAVE_UP}
     js done
 next_entry:
     mov r14d, [r14]

@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from memscope_mcp.scanning.engine import RoutineLoader
 from memscope_mcp.scanning.matching.dense import find_dense
 from memscope_mcp.scanning.matching.kernels import can_run_kernels
 from memscope_mcp.scanning.matching.sieve import Sieve
 from memscope_mcp.scanning.matching.tables import tables_for
 from memscope_mcp.scanning.pattern import Pattern
+from memscope_mcp.target import Judge, RoutineLoader
 
 _BUFFERS_BEFORE_RETRY = 32
 
@@ -16,7 +16,8 @@ _BUFFERS_BEFORE_RETRY = 32
 class Matcher:
     """For one thread. Where the kernels cannot run, NumPy does it all."""
 
-    def __init__(self, patterns: Sequence[Pattern], alignment: int, load: RoutineLoader | None) -> None:
+    def __init__(self, patterns: Sequence[Pattern], alignment: int, load: RoutineLoader | None, capacity: int) -> None:
+        self._capacity = capacity
         self._patterns = patterns
         self._alignment = alignment
         self._load = load if load and can_run_kernels(load) else None
@@ -46,10 +47,17 @@ class Matcher:
                 self.candidate_count += len(sieved[index])
                 yield index, [start for start in sieved[index] if start in starts][: wanted[index]]
 
+    def judge(self, wanted: Mapping[int, int]) -> Judge | None:
+        """What tells whether a buffer can have a hit, if one pass does. It lasts until the next `find`."""
+        if len(self._sieves) != 1 or not self._unsieved.isdisjoint(wanted):
+            return None
+        self.strategy_counts["regex"] += 1
+        return self._sieves[0].judge
+
     def _regroup(self) -> None:
         if self._load:
             tables = tables_for(tuple(each for each in enumerate(self._patterns) if each[0] not in self._frequent))
-            self._sieves = [Sieve(self._load, table) for table in tables]
+            self._sieves = [Sieve(self._load, table, self._capacity) for table in tables]
             self._unsieved = set(range(len(self._patterns))).difference(*(table.indices for table in tables))
 
     def _sieved(self, data: memoryview, wanted: Mapping[int, int]) -> dict[int, list[int]]:

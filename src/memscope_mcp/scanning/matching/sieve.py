@@ -4,42 +4,30 @@ from array import array
 
 import numpy as np
 
-from memscope_mcp.scanning.engine import RoutineLoader
-from memscope_mcp.scanning.matching.kernels import HIT_COST, JOB, kernel
+from memscope_mcp.scanning.matching.kernels import GAVE_UP, HIT_COST, JOB, LEAST_ALLOWANCE, kernel
 from memscope_mcp.scanning.matching.tables import Table
-
-_LEAST_ALLOWANCE = 16 * HIT_COST  # and one for each byte; past that, NumPy is the faster
-_HIT_SIZE = 8
+from memscope_mcp.target import Judge, RoutineLoader
 
 
 class Sieve:
-    """For one thread."""
+    """For one thread, and for buffers of up to `capacity` bytes: nothing else bounds the hits that a kernel writes."""
 
-    def __init__(self, load: RoutineLoader, table: Table) -> None:
-        self._kernel = kernel(load, table.shape)
-        self._indices = table.indices
+    def __init__(self, load: RoutineLoader, table: Table, capacity: int) -> None:
+        self._indices, self._capacity = table.indices, capacity
+        slots = len(table.indices)
         self._table = array("B", table.data)
-        self._largest = -1
-        self._prepare(0)
+        self._hits = np.empty((slots * ((LEAST_ALLOWANCE + capacity) // HIT_COST + 1), 2), np.uint32)
+        self._job = array("q", JOB.pack(self._table.buffer_info()[0], self._hits.ctypes.data, slots) + bytes(8 * slots))
+        self.judge = Judge(kernel(load, table.shape), self._job.buffer_info()[0])
 
     def collect(self, data: memoryview, found: dict[int, list[int]]) -> list[int]:
         """Add the hits to `found`, or else give up and name the patterns that are frequent."""
-        if len(data) != self._size:
-            self._prepare(len(data))
-        job = self._job[:]
-        if not self._kernel(job.buffer_info()[0], data):
-            allowances = zip(self._indices, job[JOB.size // job.itemsize :], strict=True)
-            return [index for index, left in allowances if left < self._job[-1] * 3 // 4]
-        if written := job[3] - self._job[3]:
-            for slot, offset in self._hits[: written // _HIT_SIZE].tolist():
-                found.setdefault(self._indices[slot], []).append(offset)
+        if len(data) > self._capacity:
+            raise ValueError("the buffer is larger than the sieve's capacity")
+        count = self.judge.routine.call(self.judge.argument, data)
+        if count == GAVE_UP:
+            allowances = zip(self._indices, self._job[-len(self._indices) :], strict=True)
+            return [index for index, left in allowances if left < (LEAST_ALLOWANCE + len(data)) * 3 // 4]
+        for slot, offset in self._hits[:count].tolist() if count else ():
+            found.setdefault(self._indices[slot], []).append(offset)
         return []
-
-    def _prepare(self, size: int) -> None:
-        self._size = size
-        allowance = _LEAST_ALLOWANCE + size
-        if size > self._largest:  # nothing but their allowance bounds the hits
-            self._largest = size
-            self._hits = np.empty((len(self._indices) * (allowance // HIT_COST + 1), 2), np.uint32)
-            self._addresses = self._table.buffer_info()[0], self._hits.ctypes.data
-        self._job = array("q", (0, size, *self._addresses, *[allowance] * len(self._indices)))
