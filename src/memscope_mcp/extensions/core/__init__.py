@@ -1,4 +1,8 @@
-"""The extensions that every server has, in the order in which they register."""
+"""The extensions that every server has, in the order in which they register.
+
+Each has the module or package of its name, which is the owner that `help("someFunction")` shows. The other modules
+are shared: `parts` has the base classes, `checks` the checks of arguments, and `sets` the base of whatever makes a set.
+"""
 
 from memscope_mcp.extensions.core.execution import Execution
 from memscope_mcp.extensions.core.general import General

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
-from memscope_mcp.extensions.core.options import MOST_ROWS
+from memscope_mcp.extensions.core.checks import MOST_ROWS
 from memscope_mcp.extensions.core.parts import CoreExtension, Functions
 from memscope_mcp.extensions.hook_manager import installed_summary, listed
 from memscope_mcp.hooking.patching import patch
@@ -23,7 +23,7 @@ _CALL = 'executeCode("game.exe!add_numbers", 40, 2)\n'
 _HOOK = 'createRingBuffer()\nlocal hook = hookFunction("game.exe!add_numbers", {name = "add"})\n'
 
 
-def _row_count(limit: int) -> int:
+def _capped_limit(limit: int) -> int:
     if limit < 0:
         raise MemscopeError(Code.INVALID_ARGUMENT, f"The limit must not be negative, but it is {limit}.")
     return min(limit, MOST_ROWS)
@@ -95,8 +95,8 @@ class Tracing(HookFunctions):
         first: {address, at, text, count}, and the value, tid and registers after its latest access."""
         with self.server.hooking.events() as hooked:
             if id in hooked.watches.by_id:
-                return hooked.watches.read(id, _row_count(limit))
-            return hooked.traces.read(id, _row_count(limit), self.most_bytes)
+                return hooked.watches.read(id, _capped_limit(limit))
+            return hooked.traces.read(id, _capped_limit(limit), self.most_bytes)
 
     @lua_function(
         "stopEvents", fails=Fails.ERROR_TABLE, example=f"{_TRACE}stopEvents(id) --> true", yields_to_plugins=True
@@ -183,7 +183,7 @@ class RingHooks(HookFunctions):
         fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, ("min_result",))
         min_result = fields.integer("min_result", 0, -(1 << 63), 1 << 63) if "min_result" in fields else None
         with self.server.hooking.use() as (hooked, _):
-            entries = hooked.ring.read(_row_count(limit), min_result, self.most_bytes)
+            entries = hooked.ring.read(_capped_limit(limit), min_result, self.most_bytes)
         del entries.values["captured"]
         entries.values["data"] = [data and ByteTable(data) for data in entries.values["data"]]
         return entries

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
-from memscope_mcp.extensions.core.module_scan import module_row
+from memscope_mcp.extensions.core.module_scan.modules import module_row
 from memscope_mcp.extensions.core.parts import CoreExtension, Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Integer, Text, Value, to_integer

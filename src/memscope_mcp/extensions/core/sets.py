@@ -1,4 +1,4 @@
-"""What the functions that make sets share, and those that read and drop any set.
+"""What the functions that make sets share.
 
 The modules that do the work are imported on first use, since they bring NumPy with them.
 """
@@ -7,10 +7,8 @@ import math
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from memscope_mcp.cancel import Stop, Token
-from memscope_mcp.extensions.core.options import option_fields, page_of
 from memscope_mcp.extensions.core.parts import Functions
-from memscope_mcp.lua.declaration import Fails, lua_function
-from memscope_mcp.lua.parameters import Options, Row, Scene, wrong_type
+from memscope_mcp.lua.parameters import Row, Scene, wrong_type
 from memscope_mcp.lua.state import type_name
 from memscope_mcp.scanning.engine import EXHAUSTED
 from memscope_mcp.scanning.sets import ResultSet
@@ -20,8 +18,6 @@ from memscope_mcp.values.fields import Fields
 if TYPE_CHECKING:
     from memscope_mcp.scanning.storage import Storage
 
-NEAR_PLAYER = '{scope = {kind = "range", start = player, end_exclusive = player + 0x80}}'
-FOUND = f"local found = scanValue(731, {NEAR_PLAYER})\n"
 _SAMPLE = 5
 _CAUSES = {
     Stop.TIMEOUT: "options.timeout_ms ran out; narrow the scope, or for paths lower max_depth or max_offset",
@@ -62,43 +58,3 @@ class SetFunctions(Functions):
         elif status.read_gaps_detected:
             self.engine.run.note(f"Set {number} is not complete: some memory could not be read.")
         return {"set": number, "count": result.count, "sample": sample, "status": {**status.fields(), **more_status}}
-
-
-class AnySet(SetFunctions):
-    @lua_function(
-        "scanResults",
-        fails=Fails.ERROR_TABLE,
-        example=f"{FOUND}writeInteger(player, 700)\n"
-        "scanResults(found.set) --> {{address = player, value = 700, previous = 731}}",
-        yields_to_plugins=True,
-    )
-    def results(self, set: SetNumber, options: Options = None) -> list[dict[str, Any]]:
-        """A page of a set; options: offset (0), limit (100). Values give rows {address, at, type, value, previous} by
-        address: value is read now, and previous is what this set saw or, if that is still there, what the set before it
-        saw. Paths give rows {path, address}, likeliest first, with no address where one is broken now."""
-        offset, limit = page_of(fields := option_fields(options, "offset", "limit"))
-        result = self.server.sets.get(set)
-        with self.session.lease() as lease:
-            rows = result.rows(lease, offset, limit)
-        if offset + limit < result.count and "limit" not in fields:
-            self.engine.run.note(f"Set {set} has {result.count} rows; options.offset and limit give the others.")
-        return rows
-
-    @lua_function(
-        "listScans",
-        fails=Fails.NEVER,
-        example=f'{FOUND}local sets = listScans()\nsets[#sets] --> {{set = found.set, kind = "values", count = 1}}',
-        yields_to_plugins=True,
-    )
-    def list_sets(self) -> list[dict[str, Any]]:
-        """The sets of values and paths, and the snapshots: rows {set, kind, description, count, complete, bytes,
-        bytes_on_disk}. Sets may share their bytes."""
-        return self.server.sets.rows()
-
-    @lua_function(
-        "dropScan", fails=Fails.ERROR_TABLE, example=f"{FOUND}dropScan(found.set) --> true", yields_to_plugins=True
-    )
-    def drop(self, set: SetNumber) -> bool:
-        """Frees a set or a snapshot. Those that were made from it stay whole."""
-        self.server.sets.drop(set)
-        return True

@@ -1,12 +1,12 @@
-"""Value scans and snapshots."""
+"""Scans for numbers, and their refinement."""
 
 from typing import TYPE_CHECKING, Any
 
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.extensions.core.options import option_fields, page_of
-from memscope_mcp.extensions.core.sets import FOUND, NEAR_PLAYER, SetFunctions, SetNumber
+from memscope_mcp.extensions.core.checks import option_fields
+from memscope_mcp.extensions.core.sets import SetFunctions, SetNumber
 from memscope_mcp.lua.declaration import Fails, lua_function
-from memscope_mcp.lua.parameters import Address, Data, Integer, Options, Surplus
+from memscope_mcp.lua.parameters import Data, Options, Surplus
 from memscope_mcp.scanning.plan import Plan
 from memscope_mcp.scanning.scope import WRITABLE_MEMORY, parse_scope, resolve_scope
 from memscope_mcp.session.lease import Lease
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from memscope_mcp.scanning.values.condition import Condition
     from memscope_mcp.scanning.values.scan import ValueScan
 
+_NEAR_PLAYER = '{scope = {kind = "range", start = player, end_exclusive = player + 0x80}}'
+FOUND = f"local found = scanValue(731, {_NEAR_PLAYER})\n"
 _CONDITION_KEYS = ("high", "tolerance", "timeout_ms")
 
 
@@ -38,7 +40,7 @@ class ValueScans(ValueFunctions):
     @lua_function(
         "scanValue",
         fails=Fails.ERROR_TABLE,
-        example=f"scanValue(731, {NEAR_PLAYER}) --> {{count = 1, sample = {{{{address = player}}}}}}",
+        example=f"scanValue(731, {_NEAR_PLAYER}) --> {{count = 1, sample = {{{{address = player}}}}}}",
         yields_to_plugins=True,
     )
     def first(self, value: Data = None, options: Options = None, *surplus: Surplus) -> dict[str, Any]:
@@ -104,47 +106,3 @@ class ValueScans(ValueFunctions):
         from memscope_mcp.scanning.values.scan import ValueScan
 
         return ValueScan(lease.target, self.server.scanner.workers, self.storage(), self.token(lease, fields))
-
-
-class Snapshots(SetFunctions):
-    @lua_function(
-        "snapshotMemory",
-        fails=Fails.ERROR_TABLE,
-        example="snapshotMemory(player, 0x80) > 0 --> true",
-        yields_to_plugins=True,
-    )
-    def snapshot(self, address: Address, size: Integer) -> int:
-        """Keeps a copy of some memory, and gives its id for diffMemory and dropScan."""
-        from memscope_mcp.scanning.values.snapshot import Snapshot
-
-        if size < 1:
-            raise MemscopeError(Code.INVALID_SIZE, f"The size must be at least 1, not {size}.")
-        with self.session.lease() as lease:
-            return self.server.sets.add(Snapshot(address, lease.read(address, size), self.storage()))
-
-    @lua_function(
-        "diffMemory",
-        fails=Fails.ERROR_TABLE,
-        example="local before = snapshotMemory(player, 0x80)\nwriteInteger(player, 700)\n"
-        'diffMemory(before, {type = "int32"}) --> {{address = player, old = 731, new = 700}}',
-        yields_to_plugins=True,
-    )
-    def diff(self, snapshot: SetNumber, options: Options = None) -> list[dict[str, Any]]:
-        """What has changed since a snapshot: rows {address, size, old, new}, one for each run of bytes. With
-        options.type there is one for each number of that type, counted from the snapshot's start. Memory that was freed
-        gives a row with unreadable. Other options: offset, limit (1000)."""
-        from memscope_mcp.scanning.values.condition import numeric_types
-        from memscope_mcp.scanning.values.snapshot import Snapshot
-
-        fields = option_fields(options, "type", "offset", "limit")
-        offset, limit = page_of(fields, 1000)
-        if len(types := numeric_types(fields)) > 1:
-            raise fields.refusal("type", "must be one type")
-        kept = self.server.sets.of_kind(snapshot, Snapshot)
-        if "type" in fields and (rest := kept.count % types[0].size):
-            self.engine.run.note(f"The last {rest} bytes are no whole {types[0].name}, and were not compared.")
-        with self.session.lease() as lease:
-            rows, total = kept.diff(lease.target, types[0] if "type" in fields else None, offset, limit)
-        if offset + limit < total:
-            self.engine.run.note(f"There are {total} differences; options.offset and limit give the others.")
-        return rows

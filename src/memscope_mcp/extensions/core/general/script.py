@@ -4,9 +4,8 @@ import time
 from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.extensions.core.numbers import Numbers
-from memscope_mcp.extensions.core.parts import CoreExtension, Functions
-from memscope_mcp.extensions.core.printf import printf
+from memscope_mcp.extensions.core.general.printf import printf
+from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.extensions.core.process import attached_process
 from memscope_mcp.extensions.manual import Manual
 from memscope_mcp.lua.declaration import Fails, lua_function
@@ -124,9 +123,3 @@ class Script(Functions):
         if type(value) in (int, float):
             return repr(value).encode()  # Lua's own 14 digits would hide part of a double
         return value if isinstance(value, bytes) else bytes(self.engine.interpreter.state.helper("tostring", value))
-
-
-class General(CoreExtension):
-    name = "general"
-    description = "Results, output, errors, hex, bits and time"
-    groups = (Script, Numbers)

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from memscope_mcp.errors import MemscopeError, quoted
-from memscope_mcp.extensions.core.options import option_fields
+from memscope_mcp.extensions.core.checks import option_fields
+from memscope_mcp.extensions.core.module_scan.value_scans import ValueFunctions
 from memscope_mcp.extensions.core.sets import to_set
-from memscope_mcp.extensions.core.value_scans import ValueFunctions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Options, Surplus, Value, to_address
 from memscope_mcp.lua.saved import SavedScripts

@@ -4,18 +4,13 @@ import re
 from typing import Any
 
 from memscope_mcp.address import hex_address, in_pointer_range
-from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.errors import MemscopeError
+from memscope_mcp.extensions.core.checks import within
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import WORD, Integer, Value, to_integer, wrong_type
 
 _HEX = re.compile(rb"\s*(-?)(?:0[xX])?([0-9a-fA-F]+)(?:`([0-9a-fA-F]{8}))?[hH]?\s*")
-
-
-def within(value: int, least: int, greatest: int) -> int:
-    if not least <= value <= greatest:
-        raise MemscopeError(Code.VALUE_OUT_OF_RANGE, f"{value} is outside {least} to {greatest}")
-    return value
 
 
 class Numbers(Functions):

@@ -1,22 +1,16 @@
-"""The reading half of `memory`."""
+"""Typed reads."""
 
 import struct
 from typing import Any
 
-from memscope_mcp.address import hex_address, in_pointer_range, parse_offset
+from memscope_mcp.address import in_pointer_range, parse_offset
 from memscope_mcp.errors import Code, MemscopeError, quoted
-from memscope_mcp.extensions.core.numbers import within
+from memscope_mcp.extensions.core.checks import valid_pointer, within
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Flag, Integer, Value
 from memscope_mcp.lua.state import ByteTable, encode_text, type_name
 from memscope_mcp.values.types import CSTRING, MAX_TEXT_UNITS, WSTRING, Bytes, Composite, Text, byte_string, find_type
-
-
-def valid_pointer(value: int) -> int:
-    if not in_pointer_range(value):
-        raise MemscopeError(Code.INVALID_POINTER, f"{hex_address(value)} is not a valid pointer")
-    return value
 
 
 class Reads(Functions):

@@ -1,11 +1,10 @@
-"""The writing half of `memory`."""
+"""Typed writes."""
 
 import struct
 
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.extensions.core.numbers import within
+from memscope_mcp.extensions.core.checks import valid_pointer, within
 from memscope_mcp.extensions.core.parts import Functions
-from memscope_mcp.extensions.core.reads import valid_pointer
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, ByteList, Flag, Integer, Number, Text
 from memscope_mcp.lua.state import encode_text

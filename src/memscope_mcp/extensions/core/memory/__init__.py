@@ -1,15 +1,16 @@
-"""Typed reads and writes."""
+"""The `memory` extension."""
 
 from collections.abc import Callable
 from typing import Any
 
 from memscope_mcp.address import in_pointer_range
-from memscope_mcp.extensions.core.changes import Changes, Freezes
-from memscope_mcp.extensions.core.objects import Objects
+from memscope_mcp.extensions.core.memory.changes import Changes
+from memscope_mcp.extensions.core.memory.freezes import Freezes
+from memscope_mcp.extensions.core.memory.objects import Objects
+from memscope_mcp.extensions.core.memory.reads import Reads
+from memscope_mcp.extensions.core.memory.snapshots import Snapshots
+from memscope_mcp.extensions.core.memory.writes import Writes
 from memscope_mcp.extensions.core.parts import CoreExtension
-from memscope_mcp.extensions.core.reads import Reads
-from memscope_mcp.extensions.core.value_scans import Snapshots
-from memscope_mcp.extensions.core.writes import Writes
 from memscope_mcp.values.types import scalar
 
 _SHORTCUT_TYPES = {

@@ -5,7 +5,7 @@ from typing import Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
-from memscope_mcp.extensions.core.options import option_fields
+from memscope_mcp.extensions.core.checks import option_fields
 from memscope_mcp.extensions.core.sets import SetFunctions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Integer, Options, Text

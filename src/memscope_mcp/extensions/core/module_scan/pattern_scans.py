@@ -1,11 +1,11 @@
-"""The scans of `module_scan`."""
+"""Scans for byte patterns, strings and pointers."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError, quoted
-from memscope_mcp.extensions.core.options import option_fields
+from memscope_mcp.extensions.core.checks import option_fields
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Data, Surplus, Value, to_address
@@ -28,7 +28,7 @@ _ENCODINGS = ("ascii", "utf-8", "utf-16le")
 _DEFAULT_HITS, _MOST_HITS = 100, 5000
 
 
-class Scans(Functions):
+class PatternScans(Functions):
     @lua_function(
         "AOBScan",
         fails=Fails.ERROR_TABLE,

@@ -1,122 +1,18 @@
-"""Symbols, disassembly, references and signatures. What needs NumPy or iced-x86 is imported on first use."""
+"""Disassembly, references and signatures. What needs NumPy or iced-x86 is imported on first use."""
 
-import re
-from fnmatch import translate
 from itertools import islice, takewhile
 from typing import Any
 
-from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.extensions.core.options import MOST_ROWS, option_fields, page_of
+from memscope_mcp.extensions.core.checks import option_fields, page_of, row_count
+from memscope_mcp.extensions.core.module_scan.symbols import module_of
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
-from memscope_mcp.lua.parameters import Address, Integer, Options, Text
-from memscope_mcp.session.lease import Lease
-from memscope_mcp.session.pages import describe_page
-from memscope_mcp.target import Module, read_prefix
+from memscope_mcp.lua.parameters import Address, Integer, Options
+from memscope_mcp.target import read_prefix
 
 _INSTRUCTIONS_SHOWN, _WITHOUT_A_FUNCTION = 100, 20
 _ADD = '"game.exe!add_numbers"'
-
-
-def _counted(name: str, count: int) -> int:
-    if not 0 <= count <= MOST_ROWS:
-        raise MemscopeError(Code.INVALID_ARGUMENT, f"The {name} must be from 0 to {MOST_ROWS}, not {count}.")
-    return count
-
-
-def _module_of(lease: Lease, address: int) -> Module:
-    lease.check_alive()
-    if module := lease.modules.find_by_address(address):
-        return module
-    detail = f"{hex_address(address)} is in no module. One that was loaded since attach needs modules(refresh=true)."
-    raise MemscopeError(Code.INVALID_ADDRESS, detail, hint="For the heap there are watchMemory and scanPointer.")
-
-
-class Names(Functions):
-    @lua_function(
-        "findSymbols",
-        fails=Fails.ERROR_TABLE,
-        example=f'findSymbols("game.exe!add_num*") --> {{{{name = "add_numbers", address = getAddress({_ADD})}}}}',
-        yields_to_plugins=True,
-    )
-    def find(self, glob: Text, limit: Integer = 100) -> list[dict[str, Any]]:
-        """Searches exports, imports, ELF symbol tables and local PDBs for "name" or "module!name", in any case, with *
-        and ? as wildcards. Rows {module, name, address, at, kind}; C++ names are demangled, and add signature and
-        mangled. `at` is an address expression for exactly that symbol."""
-        rows: dict[tuple[int, str], dict[str, Any]] = {}
-        holder, _, name = glob.strip().partition("!") if re.match(r"[^:<(]*?(?<!operator)!", glob) else ("*", "", glob)
-        fits, most = _matcher(name.strip().removeprefix("{").removesuffix("}") or "*"), _counted("limit", limit)
-        with self.session.lease() as lease:
-            lease.check_alive()
-            has_wildcards = "*" in holder or "?" in holder
-            modules = [row for row in lease.modules.ordered_by_base if _matcher(holder)(row.name)]
-            for module in (
-                modules if has_wildcards else lease.modules.find_all(holder) or [lease.modules.require(holder)]
-            ):
-                self.engine.run.check()
-                table = lease.symbols.table(module)
-                for problem in table.problems:
-                    self.engine.run.note(problem)
-                for symbol in table.symbols:
-                    if any(map(fits, (symbol.name, symbol.raw, symbol.with_parameters, symbol.name.partition("@")[0]))):
-                        row = rows.setdefault((address := module.base + symbol.offset, symbol.name), {})
-                        if not row:
-                            row |= {"module": module.name, "name": symbol.name, "address": address}
-                            row |= {"at": f"{module.name}!{table.spelling(symbol)}", "kind": symbol.origin.value}
-                        row |= {"signature": symbol.signature, "mangled": symbol.raw} if symbol.signature else {}
-                    if len(rows) > most:
-                        self.engine.run.note(f"More than {most} symbols fit; raise the limit, or name a module.")
-                        return list(rows.values())[:most]
-        if not rows and "*" not in name:
-            self.engine.run.note(f'No whole name fits; "*{name[:80]}*" searches inside names.')
-        return list(rows.values())
-
-    @lua_function(
-        "symbolAt",
-        fails=Fails.ERROR_TABLE,
-        example=f'symbolAt(getAddress({_ADD}) + 1) --> "game.exe!add_numbers+0x1"',
-        yields_to_plugins=True,
-    )
-    def symbol_at(self, address: Address) -> str:
-        """An address as module!name+offset where a symbol is known to cover it; otherwise as module+offset, or hex."""
-        with self.session.lease() as lease:
-            lease.check_alive()
-            if not (symbol := lease.symbols.symbol_at(address)) and (module := lease.modules.find_by_address(address)):
-                for problem in lease.symbols.table(module).problems:
-                    self.engine.run.note(problem)
-            return symbol or lease.modules.describe(address)
-
-    @lua_function(
-        "getFunctionRange",
-        fails=Fails.ERROR_TABLE,
-        example=f'getFunctionRange("game.exe!add_numbers+1") --> {{start = getAddress({_ADD}), name = "add_numbers"}}',
-        yields_to_plugins=True,
-    )
-    def function_range(self, address: Address) -> dict[str, Any]:
-        """The function around an address: {start, size, at, name, source}. source is "unwind data", "symbol", or
-        "decoding", which is a guess. A part that MSVC moved away from its function also has that one's entry."""
-        with self.session.lease() as lease:
-            module = _module_of(lease, address)
-            table = lease.symbols.table(module)
-            if not (function := lease.symbols.function_at(address)):
-                is_code = lease.images.code_around(module, address)
-                cause = "no table describes it, or it is padding" if is_code else describe_page(lease.target, address)
-                detail = f"{lease.modules.describe(address)} is in no known function: {cause}."
-                raise MemscopeError(Code.NOT_FOUND, " ".join([detail, *table.problems]))
-            symbol = table.exactly_at(function.entry - module.base)
-            return {
-                "start": function.start,
-                "size": function.end - function.start,
-                "at": lease.symbols.describe(function.start),
-                "name": symbol and symbol.name,
-                "source": function.source,
-                "entry": function.entry if function.entry != function.start else None,
-            }
-
-
-def _matcher(glob: str) -> Any:
-    return re.compile(translate(glob.replace("[", "[[]")), re.IGNORECASE).match
 
 
 class Instructions(Functions):
@@ -142,7 +38,7 @@ class Instructions(Functions):
                 stream = takewhile(lambda instruction: instruction.ip < function.end, stream)
             usual = _INSTRUCTIONS_SHOWN if function else _WITHOUT_A_FUNCTION
             rows = []
-            for instruction in islice(stream, usual if count is None else _counted("count", count)):
+            for instruction in islice(stream, usual if count is None else row_count("count", count)):
                 self.engine.run.check()
                 rows.append(listing.row(instruction))
             if count is None and function and (following := next(stream, None)):
@@ -170,7 +66,7 @@ class Instructions(Functions):
         goal, (offset, limit) = range(address, address + fields.integer("size", 1, 1, 1 << 20)), page_of(fields, 1000)
         kind = fields.choice("kind", ("call", "jump", "data"), None) if "kind" in fields else None
         with self.session.lease() as lease:
-            for problem in lease.symbols.table(_module_of(lease, address)).problems:
+            for problem in lease.symbols.table(module_of(lease, address)).problems:
                 self.engine.run.note(problem)
             modules = lease.modules.ordered_by_base
             if "modules" in fields:
@@ -211,7 +107,7 @@ class Instructions(Functions):
 
         least_size = option_fields(options, "min_length").integer("min_length", 1, 1, 256)
         with self.session.lease() as lease:
-            module, code = _module_of(lease, address), TargetCode(lease.symbols)
+            module, code = module_of(lease, address), TargetCode(lease.symbols)
             if not lease.images.code_around(module, address) or not (instruction := code.instruction_over(address)):
                 detail = f"There is no instruction at {lease.symbols.describe(address)}."
                 raise MemscopeError(Code.INVALID_ADDRESS, detail, hint="For data, sign an instruction from findXrefs.")

@@ -7,9 +7,9 @@ from typing import Any
 from memscope_mcp.calls.caller import DEFAULT_TIMEOUT_MS, Result
 from memscope_mcp.calls.program import MAX_ARGUMENTS, MAX_CALLS, Argument, Call
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.extensions.core.call_arguments import terminated, typed, untyped
-from memscope_mcp.extensions.core.numbers import within
-from memscope_mcp.extensions.core.parts import CoreExtension, Functions, Server
+from memscope_mcp.extensions.core.checks import within
+from memscope_mcp.extensions.core.execution.arguments import terminated, typed, untyped
+from memscope_mcp.extensions.core.parts import Functions, Server
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Flag, Number, Raw, Value, sequence_of, to_address, to_integer
 from memscope_mcp.lua.run import Run
@@ -205,9 +205,3 @@ def _naming(what: str) -> Iterator[None]:
         yield
     except MemscopeError as error:
         raise MemscopeError(error.error, f"{what}: {error}") from None
-
-
-class Execution(CoreExtension):
-    name = "execution"
-    description = "Call the target's functions, and allocate memory for their arguments"
-    groups = (Calls,)

@@ -4,13 +4,8 @@ from typing import Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.extensions.core.code_analysis import Instructions, Names
-from memscope_mcp.extensions.core.parts import CoreExtension, Functions
-from memscope_mcp.extensions.core.pointer_paths import PointerPaths
-from memscope_mcp.extensions.core.reads import valid_pointer
-from memscope_mcp.extensions.core.scans import Scans
-from memscope_mcp.extensions.core.sets import AnySet
-from memscope_mcp.extensions.core.value_scans import ValueScans
+from memscope_mcp.extensions.core.checks import valid_pointer
+from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Data, Text
 from memscope_mcp.memory.chain import parse_offsets
@@ -87,11 +82,3 @@ class Modules(Functions):
             for offset in parsed:
                 base = valid_pointer(lease.read_pointer(base + offset))
         return base
-
-
-class ModuleScan(CoreExtension):
-    name = "module_scan"
-    description = (
-        "Modules, symbols, disassembly, pointer chains, and scans for patterns, strings, values and pointer paths"
-    )
-    groups = (Modules, Scans, ValueScans, AnySet, PointerPaths, Names, Instructions)

@@ -1,0 +1,39 @@
+"""Checks of arguments and options that several extensions share."""
+
+from typing import Any
+
+from memscope_mcp.address import hex_address, in_pointer_range
+from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.values.fields import Fields
+
+MOST_ROWS = 100_000
+
+
+def option_fields(options: Any, *keys: str) -> Fields:
+    if not isinstance(options, dict) and options not in (None, []):
+        raise MemscopeError(
+            Code.INVALID_ARGUMENT, f"options must be a table with keys, not {quoted(options)}.", field="options"
+        )
+    return Fields(options or {}, "options", Code.INVALID_ARGUMENT, keys)
+
+
+def page_of(fields: Fields, default_limit: int = 100) -> tuple[int, int]:
+    return fields.integer("offset", 0, 0, 1 << 62), fields.integer("limit", default_limit, 0, MOST_ROWS)
+
+
+def within(value: int, least: int, greatest: int) -> int:
+    if not least <= value <= greatest:
+        raise MemscopeError(Code.VALUE_OUT_OF_RANGE, f"{value} is outside {least} to {greatest}")
+    return value
+
+
+def valid_pointer(value: int) -> int:
+    if not in_pointer_range(value):
+        raise MemscopeError(Code.INVALID_POINTER, f"{hex_address(value)} is not a valid pointer")
+    return value
+
+
+def row_count(name: str, count: int) -> int:
+    if not 0 <= count <= MOST_ROWS:
+        raise MemscopeError(Code.INVALID_ARGUMENT, f"The {name} must be from 0 to {MOST_ROWS}, not {count}.")
+    return count

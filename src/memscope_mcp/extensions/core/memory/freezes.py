@@ -1,0 +1,87 @@
+"""Values that are kept in place."""
+
+from typing import Any
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.extensions.core.parts import Functions
+from memscope_mcp.lua.declaration import Fails, lua_function
+from memscope_mcp.lua.parameters import Data, Text, Value, to_address
+from memscope_mcp.memory.freezer import Freeze
+from memscope_mcp.values.encode import encode
+from memscope_mcp.values.types import UINT64, Composite, Scalar, find_type
+
+_FREEZE = 'freezeValue("[game.exe!current_player]+0", "int32", 999)'
+
+
+class Freezes(Functions):
+    @lua_function(
+        "freezeValue",
+        fails=Fails.ERROR_TABLE,
+        example=f"{_FREEZE}\nreadInteger(player) --> 999",
+        yields_to_plugins=True,
+    )
+    def freeze(self, address: Value, type: Text, value: Data = None) -> bool:
+        """Keeps a value in place by rewriting it every 10 ms, until unfreezeValue, undoChanges or detach. Without a
+        value, a number keeps its present one. An address given as text is resolved afresh each time, so a pointer
+        path follows its object, and waits while it is broken. Unfreeze before the program frees the object: a write
+        to freed memory can crash it."""
+        place, value_type = to_address(address, self.engine.interpreter), find_type(type)
+        with self.server.freezing.use() as (freezer, lease):
+            lease.attachment.check_changeable()
+            if value is None:
+                if not isinstance(value_type, Scalar | Composite):
+                    raise MemscopeError(Code.INVALID_ARGUMENT, f"Freezing a {value_type.name} needs a value.")
+                value = value_type.decode(data := lease.read(place, value_type.size))
+            else:
+                is_word = isinstance(value_type, Scalar) and value_type.bounds == UINT64.bounds
+                unsigned = value + (1 << 64) if is_word and isinstance(value, int) and value < 0 else value
+                data = encode(value_type, unsigned, lambda text: lease.resolve(text).value)
+            freezer.add(lease, Freeze(_expression(address, place), value_type.name, value, data))
+        return True
+
+    @lua_function(
+        "unfreezeValue",
+        fails=Fails.ERROR_TABLE,
+        example=f"{_FREEZE}\nunfreezeValue(player) --> 1",
+        yields_to_plugins=True,
+    )
+    def unfreeze(self, address: Value = None) -> int:
+        """Ends the freeze at an address, or all of them, and gives their number. The value stays until the program
+        changes it."""
+        with self.server.freezing.use() as (freezer, _):
+            ended = freezer.freezes
+            # By its text first, since a path may be broken just now.
+            if address is not None and not (
+                ended := [row for row in ended if row.expression == _expression(address, -1)]
+            ):
+                place = to_address(address, self.engine.interpreter)
+                if not (ended := [row for row in freezer.freezes if row.overlaps(place, 1)]):
+                    raise MemscopeError(Code.INVALID_ARGUMENT, f"Nothing is frozen at {hex_address(place)}.")
+            freezer.remove(ended)
+            return len(ended)
+
+    @lua_function(
+        "listFreezes",
+        fails=Fails.ERROR_TABLE,
+        example=f"{_FREEZE}\nlistFreezes() --> {{{{address = player, value = 999}}}}",
+        yields_to_plugins=True,
+    )
+    def list_freezes(self) -> list[dict[str, Any]]:
+        """Rows {path, address, type, value, rewrites, problem}. problem says why the last attempt wrote nothing."""
+        with self.server.freezing.use() as (freezer, _):
+            return [
+                {
+                    "path": hex_address(row.expression) if isinstance(row.expression, int) else row.expression,
+                    "address": row.address,
+                    "type": row.type_name,
+                    "value": row.value,
+                    "rewrites": row.rewrites,
+                    "problem": row.problem,
+                }
+                for row in freezer.freezes
+            ]
+
+
+def _expression(given: Any, place: int) -> str | int:
+    return given.decode(errors="replace").strip() if isinstance(given, bytes) else place

@@ -1,0 +1,111 @@
+"""Symbols, and the bounds of functions."""
+
+import re
+from fnmatch import translate
+from typing import Any
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.extensions.core.checks import row_count
+from memscope_mcp.extensions.core.parts import Functions
+from memscope_mcp.lua.declaration import Fails, lua_function
+from memscope_mcp.lua.parameters import Address, Integer, Text
+from memscope_mcp.session.lease import Lease
+from memscope_mcp.session.pages import describe_page
+from memscope_mcp.target import Module
+
+_ADD = '"game.exe!add_numbers"'
+
+
+def module_of(lease: Lease, address: int) -> Module:
+    lease.check_alive()
+    if module := lease.modules.find_by_address(address):
+        return module
+    detail = f"{hex_address(address)} is in no module. One that was loaded since attach needs modules(refresh=true)."
+    raise MemscopeError(Code.INVALID_ADDRESS, detail, hint="For the heap there are watchMemory and scanPointer.")
+
+
+class Symbols(Functions):
+    @lua_function(
+        "findSymbols",
+        fails=Fails.ERROR_TABLE,
+        example=f'findSymbols("game.exe!add_num*") --> {{{{name = "add_numbers", address = getAddress({_ADD})}}}}',
+        yields_to_plugins=True,
+    )
+    def find(self, glob: Text, limit: Integer = 100) -> list[dict[str, Any]]:
+        """Searches exports, imports, ELF symbol tables and local PDBs for "name" or "module!name", in any case, with *
+        and ? as wildcards. Rows {module, name, address, at, kind}; C++ names are demangled, and add signature and
+        mangled. `at` is an address expression for exactly that symbol."""
+        rows: dict[tuple[int, str], dict[str, Any]] = {}
+        holder, _, name = glob.strip().partition("!") if re.match(r"[^:<(]*?(?<!operator)!", glob) else ("*", "", glob)
+        fits, most = _matcher(name.strip().removeprefix("{").removesuffix("}") or "*"), row_count("limit", limit)
+        with self.session.lease() as lease:
+            lease.check_alive()
+            has_wildcards = "*" in holder or "?" in holder
+            modules = [row for row in lease.modules.ordered_by_base if _matcher(holder)(row.name)]
+            for module in (
+                modules if has_wildcards else lease.modules.find_all(holder) or [lease.modules.require(holder)]
+            ):
+                self.engine.run.check()
+                table = lease.symbols.table(module)
+                for problem in table.problems:
+                    self.engine.run.note(problem)
+                for symbol in table.symbols:
+                    if any(map(fits, (symbol.name, symbol.raw, symbol.with_parameters, symbol.name.partition("@")[0]))):
+                        row = rows.setdefault((address := module.base + symbol.offset, symbol.name), {})
+                        if not row:
+                            row |= {"module": module.name, "name": symbol.name, "address": address}
+                            row |= {"at": f"{module.name}!{table.spelling(symbol)}", "kind": symbol.origin.value}
+                        row |= {"signature": symbol.signature, "mangled": symbol.raw} if symbol.signature else {}
+                    if len(rows) > most:
+                        self.engine.run.note(f"More than {most} symbols fit; raise the limit, or name a module.")
+                        return list(rows.values())[:most]
+        if not rows and "*" not in name:
+            self.engine.run.note(f'No whole name fits; "*{name[:80]}*" searches inside names.')
+        return list(rows.values())
+
+    @lua_function(
+        "symbolAt",
+        fails=Fails.ERROR_TABLE,
+        example=f'symbolAt(getAddress({_ADD}) + 1) --> "game.exe!add_numbers+0x1"',
+        yields_to_plugins=True,
+    )
+    def symbol_at(self, address: Address) -> str:
+        """An address as module!name+offset where a symbol is known to cover it; otherwise as module+offset, or hex."""
+        with self.session.lease() as lease:
+            lease.check_alive()
+            if not (symbol := lease.symbols.symbol_at(address)) and (module := lease.modules.find_by_address(address)):
+                for problem in lease.symbols.table(module).problems:
+                    self.engine.run.note(problem)
+            return symbol or lease.modules.describe(address)
+
+    @lua_function(
+        "getFunctionRange",
+        fails=Fails.ERROR_TABLE,
+        example=f'getFunctionRange("game.exe!add_numbers+1") --> {{start = getAddress({_ADD}), name = "add_numbers"}}',
+        yields_to_plugins=True,
+    )
+    def function_range(self, address: Address) -> dict[str, Any]:
+        """The function around an address: {start, size, at, name, source}. source is "unwind data", "symbol", or
+        "decoding", which is a guess. A part that MSVC moved away from its function also has that one's entry."""
+        with self.session.lease() as lease:
+            module = module_of(lease, address)
+            table = lease.symbols.table(module)
+            if not (function := lease.symbols.function_at(address)):
+                is_code = lease.images.code_around(module, address)
+                cause = "no table describes it, or it is padding" if is_code else describe_page(lease.target, address)
+                detail = f"{lease.modules.describe(address)} is in no known function: {cause}."
+                raise MemscopeError(Code.NOT_FOUND, " ".join([detail, *table.problems]))
+            symbol = table.exactly_at(function.entry - module.base)
+            return {
+                "start": function.start,
+                "size": function.end - function.start,
+                "at": lease.symbols.describe(function.start),
+                "name": symbol and symbol.name,
+                "source": function.source,
+                "entry": function.entry if function.entry != function.start else None,
+            }
+
+
+def _matcher(glob: str) -> Any:
+    return re.compile(translate(glob.replace("[", "[[]")), re.IGNORECASE).match
