@@ -39,7 +39,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser.set_defaults(run=_serve)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     _add_server_flags(commands.add_parser("server", help="serve MCP on stdio"), "command_")
-    commands.add_parser("demo", help="inspect a child process through a real MCP client").set_defaults(run=_demo)
+    demo = commands.add_parser("demo", help="inspect a child process through a real MCP client")
+    demo.add_argument("--play", action="store_true", help="only run the demo's game, to practise on from your client")
+    demo.set_defaults(run=_demo)
     commands.add_parser("version", help="print the version").set_defaults(run=lambda _: print(__version__))
     commands.add_parser("paths", help="print the data folders").set_defaults(run=_paths)
     commands.add_parser("list-plugins", help="list the bundled plugins").set_defaults(run=_list_plugins)
@@ -107,7 +109,11 @@ def _serve(options: argparse.Namespace) -> None:
     serve(settings, DataFolder.from_environment())
 
 
-def _demo(_: argparse.Namespace) -> int:
+def _demo(options: argparse.Namespace) -> int:
+    if options.play:
+        from memscope_mcp.demo.game import play
+
+        return play()
     from memscope_mcp.demo.tour import run_demo
 
     return run_demo()

@@ -1,12 +1,12 @@
 """netcap on programs that we did not write: CPython's sockets, http.server, urllib and asyncio."""
 
-import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.support.child import WINDOWS
+from tests.support.manual import examples
 from tests.support.marks import needs_x64
 from tests.support.traffic import ALL_HOOKS, BODY, READ_ALL, Talker, stream
 
@@ -53,8 +53,7 @@ def test_http(server, talker, unique):
 
 
 def test_the_worked_capture_of_the_manual(server, talker):
-    page = (Path(__file__).parents[2] / "docs" / "netcap.md").read_text(encoding="utf-8")
-    start, split, finish = re.findall(r"```lua\n(.*?)```", page, re.DOTALL)
+    start, split, finish = examples("netcap.md")
     server.lua(start)
     talker.do("fetch")
     assert server.lua(split) == "HTTP/1.0 200 OK"

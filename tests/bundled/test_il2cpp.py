@@ -4,6 +4,7 @@ import struct
 
 import pytest
 
+from tests.support.manual import examples
 from tests.support.workloads import failure
 
 HIGH = 1 << 63
@@ -45,6 +46,13 @@ def test_arrays(server, child):
     assert failure(server, f"readIL2CppArray({numbers}, 'double')")[0] == "UNKNOWN_TYPE"
     assert failure(server, f"readIL2CppArray({array(child, -1, b'')})")[0] == "VALUE_OUT_OF_RANGE"
     assert failure(server, f"readIL2CppArray({array(child, 0x7FFFFFFF, b'')}, 'ptr', 1 << 40)")[0] == "LIMIT_EXCEEDED"
+
+
+def test_the_example_of_the_manual(server, child):
+    items = [child.place(struct.pack("<16xQ", string(child, name))) for name in ("Sword", "Key")]
+    inventory = child.place(struct.pack("<16xQi", array(child, 2, struct.pack("<2Q", *items)), 2))
+    player = child.place(struct.pack("<40xQ", inventory))
+    assert server.lua(f"local player = {player}\n{examples('il2cpp.md')[0]}") == ["Sword", "Key"]
 
 
 def test_lists(server, child):

@@ -1,13 +1,12 @@
 """The plugin API, from inside a real server. `py(source, ...)` evaluates Python in a plugin."""
 
-import re
 import struct
-from pathlib import Path
 
 import pytest
 
 from tests.support.child import LIBRARY, PAGE, WINDOWS, Child
 from tests.support.client import Server
+from tests.support.manual import examples
 from tests.support.marks import needs_x64
 from tests.support.plugins import FAREWELL, write_file, write_plugin
 
@@ -57,8 +56,7 @@ def home(tmp_path_factory):
     write_plugin(home, "a_raises", members=raising)
     write_plugin(home, "probe", REGISTER, top=TOP, members=MEMBERS)
     write_plugin(home, "z_farewell", members=FAREWELL)
-    manual = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text(encoding="utf-8")
-    write_file(home / "plugins" / "from_the_manual.py", re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
+    write_file(home / "plugins" / "from_the_manual.py", *examples("plugins.md", "python"))
     return home
 
 

@@ -1,7 +1,4 @@
-"""The demo's target: a world points to a team, and the team to a player, at other addresses in each run.
-
-It prints its pid. Then it takes each line of its input as an amount of damage, and answers with the player's health.
-"""
+"""The demo's target: a world points to a team, and the team to a player, at other addresses in each run."""
 
 import ctypes
 import os
@@ -11,7 +8,7 @@ import sys
 
 HEAP_SIZE = 256 << 20
 FULL_HEALTH = 731
-_PR_SET_PTRACER = 0x59616D61
+_PR_SET_PTRACER, _ANY_TRACER = 0x59616D61, -1
 
 
 class Player(ctypes.Structure):
@@ -37,16 +34,35 @@ class World:
         sys.exit()
 
 
-def main() -> None:
-    if sys.platform == "linux":
-        # Under ptrace_scope 1 only ancestors may look in, and the server is a sibling: admit the parent's children.
-        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (os.getppid(), 0, 0, 0)))
+def _new_world(tracer: int) -> World:
+    if sys.platform == "linux":  # under ptrace_scope 1 only ancestors may look in, unless a process admits others
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *map(ctypes.c_ulong, (tracer, 0, 0, 0)))
     world = World()
     signal.signal(signal.SIGINT, world)  # Python keeps this in a global, as a compiled game keeps its world
+    return world
+
+
+def play() -> int:
+    """For a person, whose server is no relative of this process."""
+    player = _new_world(_ANY_TRACER).team.leader
+    print(f"A small game, with pid {os.getpid()}. Type a number to take that much damage; Ctrl+C ends it.")
+    print(f"Health: {player.health}", flush=True)
+    for line in sys.stdin:
+        try:
+            player.health -= int(line.strip() or 0)
+            print(f"Health: {player.health}", flush=True)
+        except ValueError:
+            print("That is not a whole number.", flush=True)
+    return 0
+
+
+def main() -> None:
+    """For the demo: it prints its pid, and answers each line of damage with the player's health."""
+    player = _new_world(os.getppid()).team.leader
     print(os.getpid(), flush=True)
     for damage in sys.stdin:
-        world.team.leader.health -= int(damage)
-        print(world.team.leader.health, flush=True)
+        player.health -= int(damage)
+        print(player.health, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,165 @@
+"""The manual's examples run against real processes, and its links lead somewhere."""
+
+import json
+import re
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.child import WINDOWS, Child
+from tests.support.client import Server
+from tests.support.manual import PAGES, ROOT, examples
+from tests.support.marks import needs_x64
+from tests.support.plugins import write_file
+from tests.support.workloads import Workloads
+
+ADDRESS = re.compile(r"0x(?:1D4A0C7E01C|7F4FC3083CD0)")
+PATH = "[[[game.exe+0x16058]+0x150]+0x18]+0x1C"
+RUN_ELSEWHERE = {"lua-reference.md", "netcap.md", "il2cpp.md"}  # in tests/lua/test_manual.py and tests/bundled
+RUN_HERE = {"README.md", "getting-started.md", "lua.md", "values.md", "code.md", "calls-and-hooks.md", "dumps.md"}
+
+
+class Reader:
+    """Types the examples, with this run's names and addresses in place of theirs."""
+
+    def __init__(self, server, child):
+        self.server = server
+        self.start(child, seed=1)
+
+    def start(self, child, seed):
+        self.child, self.health = child, child.do("world", b=seed)
+        self.server.ok("attach", pid=child.pid)
+
+    def show(self, health=None):
+        if health is not None:
+            self.child.poke(self.health, struct.pack("<i", health))
+        return struct.unpack("<i", self.child.peek(self.health, 4))[0]
+
+    def own(self, text):
+        text = ADDRESS.sub(hex(self.health), text.replace(PATH, "[[[game.exe!the_world]+0x150]+0x18]+0x1C"))
+        return text.replace("game.exe", self.child.name)
+
+    def run(self, text):
+        return self.server.lua(self.own(text))
+
+    def value(self, line):
+        return self.run(line if line.startswith("return") else f"return {line}")
+
+
+@pytest.fixture
+def reader(tmp_path, child):
+    """With a new server, since the examples count on the first numbers."""
+    with Server(tmp_path) as server:
+        yield Reader(server, child)
+
+
+def lines(example):
+    return [line for line in example.splitlines() if not line.lstrip().startswith("--")]
+
+
+def test_every_page_with_examples_has_a_test():
+    assert {page.name for page in PAGES if examples(page.name)} == RUN_HERE | RUN_ELSEWHERE
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    prose = re.sub(r"```.*?```|`[^`\n]+`(?!\])", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for name, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", prose)):
+        text = (page.parent / name if name else page).read_text(encoding="utf-8")
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+    assert page.name == "README.md" or f"docs/{page.name}" in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def test_getting_started_with_the_readmes_configuration(tmp_path):
+    (configuration,) = examples("README.md", "json")
+    flags = json.loads(configuration)["mcpServers"]["memscope"]["args"]
+    scan, refine, freeze, undo = lines(*examples("getting-started.md"))
+    command = [sys.executable, "-m", "memscope_mcp", "demo", "--play"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, bufsize=1, **pipes) as game, Server(tmp_path, *flags) as server:
+
+        def typed(text):
+            print(text, file=game.stdin)
+            return game.stdout.readline().strip()
+
+        server.ok("attach", pid=int(re.search(r"pid (\d+)", game.stdout.readline())[1]))
+        assert "731" in game.stdout.readline()
+        server.lua(scan)
+        assert ("number" in typed("ouch"), typed(31)) == (True, "Health: 700")
+        found, health = server.lua(refine), 700
+        while found["count"] > 1:
+            health -= 1
+            assert typed(1) == f"Health: {health}"
+            found = server.lua(f"return refineScan({found['set']}, {health})")
+        server.lua(freeze.replace("(2)", f"({found['set']})"))
+        assert typed(0) == "Health: 999"
+        server.lua(undo)
+        assert typed(0) == f"Health: {health}"
+
+
+@pytest.mark.parametrize("page", ["README.md", "values.md"])
+def test_from_a_value_to_a_frozen_path(reader, page):
+    scan, refine, paths, narrow, freeze, *undo = lines("".join(examples(page)))
+    assert reader.value(scan)["set"] == 1
+    reader.show(700)
+    assert [row["address"] for row in reader.value(refine)["sample"]] == [reader.health]
+    reader.value(paths)
+    with Child() as restarted:
+        reader.start(restarted, seed=2)
+        assert reader.value(narrow)["sample"][0]["path"].endswith(PATH[PATH.index("]") :])
+        reader.value(freeze)
+        assert reader.show() == 999
+        assert reader.value(*undo or ["undoChanges()"])["restored"] == 1
+        assert reader.show() == 731
+
+
+def test_lua_scripts(reader):
+    first, saved = examples("lua.md")
+    reader.child.poke(reader.health, struct.pack("<i12x6s", 731, b"Alice"))
+    reader.child.poke(reader.child.own_symbol("current_player"), struct.pack("<Q", reader.health))
+    (shown,) = examples("lua.md", "json")
+    assert reader.server.ok("lua", script=reader.own(first))["results"] == json.loads(shown)["results"]
+    write_file(reader.server.home / "scripts" / reader.child.name / "heal.lua", reader.own(saved))
+    reader.server.ok("scripts", action="run", name="heal", args={"health": 500})
+    assert reader.show() == 500
+
+
+@needs_x64
+def test_code(reader):
+    watching, finding = examples("code.md")
+    watch, read, stop = lines(watching)
+    assert reader.value(watch) == 1
+    reader.run(f"callFunction('game.exe!hurt_player', {{args = {{{reader.health}, 31}}}})")
+    ((row,), _) = reader.value(read), reader.value(stop)
+    assert (row["at"].startswith(reader.own("game.exe!hurt_player")), row["value"]) == (True, 700)
+    assert reader.run(f"local signature = makeSignature({row['address']})\n{finding}") == row["address"]
+
+
+@needs_x64
+def test_calls_and_hooks(reader):
+    trace, read, hook, call = examples("calls-and-hooks.md")
+    reader.run(trace)
+    reader.run(f"callFunction('game.exe!hurt_player', {{args = {{{reader.health}, 31}}}})")
+    assert [(row["args"], row["result"]) for row in reader.run(read)["rows"]] == [([reader.health, 31], 700)]
+    start, later = hook.replace("libc.so.6!read", "msvcrt.dll!_read" if WINDOWS else "libc.so.6!read").split("-- later")
+    reader.run(start)
+    reader.show(), reader.show()  # the first ends a read that began before the hook
+    assert bytes(reader.run(later)[0]["data"]).startswith(b"peek")
+    assert reader.run(call.replace('"game.exe!halve"', str(Workloads(reader.child)["halve"]))) == 0.75
+
+
+@needs_x64
+def test_dumps(reader, tmp_path):
+    (example,) = examples("dumps.md")
+    first, second = lines(re.sub(r'"(run\d\.dmp)"', lambda name: f"[[{Path(tmp_path, name[1])}]]", example))
+    first = reader.own(first)
+    reader.run(f"saveDump([[{tmp_path / 'run1.dmp'}]])")
+    with Child() as restarted:
+        reader.start(restarted, seed=2)
+        reader.show(512)
+        reader.run(f"saveDump([[{tmp_path / 'run2.dmp'}]])")
+    assert reader.run(f"{first}\n{second}")["sample"][0]["address"] == reader.health
