@@ -131,6 +131,7 @@ class Pass:
             if cleared := reader.skim([chunk for _, chunk in run], judge) if judge else 0:
                 done += ((number, [PieceResult({}, chunk.stop - chunk.start, None)]) for number, chunk in run[:cleared])
                 run, skimmed = run[cleared:], True
+                matcher.strategy_counts["regex"] += cleared
             if not run or (results := self._search(run[0][1], reader, matcher)) is None:
                 break
             done.append((run.pop(0)[0], results))

@@ -49,10 +49,7 @@ class Matcher:
 
     def judge(self, wanted: Mapping[int, int]) -> Judge | None:
         """What tells whether a buffer can have a hit, if one pass does. It lasts until the next `find`."""
-        if len(self._sieves) != 1 or not self._unsieved.isdisjoint(wanted):
-            return None
-        self.strategy_counts["regex"] += 1
-        return self._sieves[0].judge
+        return self._sieves[0].judge if len(self._sieves) == 1 and self._unsieved.isdisjoint(wanted) else None
 
     def _regroup(self) -> None:
         if self._load:
