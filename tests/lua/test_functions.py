@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.child import C_FUNCTION, C_LIBRARY, DATA_MARKER, LIBRARY, PAGE, WINDOWS, Child
 from tests.support.client import Server
+from tests.support.marks import needs_x64
+from tests.support.workloads import failure
 
 CONTRACT = {
     "general": """addr parseHex toHex fmt print addResult setResult isNil orZero orEmpty isValidPointer clock sleep band
@@ -153,6 +155,23 @@ def test_writes(server, child):
     ]:
         check(server, [(expression, True)], at=block)
         assert child.peek(block, len(data)) == data
+
+
+@pytest.mark.parametrize("function", ["unfreezeValue", "undoChanges"])
+def test_a_mistyped_variable_does_not_stand_for_everything(server, child, function):
+    server.lua(f"freezeValue({child.map()}, 'int32', 999)")
+    code, cause = failure(server, f"{function}(mistyped)")
+    assert (code, "nil" in cause) == ("INVALID_ARGUMENT", True)
+    assert server.lua(f"local before = #listFreezes() {function}() return before, #listFreezes()") == [1, 0]
+
+
+@needs_x64
+def test_a_trace_with_false_for_its_arguments_has_none(server, child):
+    script = f"""local id = traceFunction('{child.name}!add_numbers', {{args = false, ret = 'int32'}})
+        executeCode('{child.name}!add_numbers', 40, 2) stopEvents(id)
+        local row = readEvents(id).rows[1]
+        return #(row.args or {{}}), row.result"""
+    assert server.lua(script) == [0, 42]
 
 
 def test_modules_and_chains(server, child):

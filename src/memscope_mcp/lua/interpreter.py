@@ -6,7 +6,7 @@ from typing import Any
 from memscope_mcp.address import Resolved
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.lua.declaration import Declaration, Fails, declaration_of
-from memscope_mcp.lua.parameters import Parameter, bool_of
+from memscope_mcp.lua.parameters import Parameter
 from memscope_mcp.lua.plugin_values import PluginValues
 from memscope_mcp.lua.run import Run
 from memscope_mcp.lua.state import LuaFailureError, Services, State, encode_text
@@ -96,7 +96,7 @@ class Interpreter:
             try:
                 if parameter.variadic:
                     arguments += [parameter.read(value, self) for value in given[index:]]
-                elif index < len(given) and (given[index] is not None or parameter.read is bool_of):
+                elif index < len(given) and (given[index] is not None or parameter.reads_nil):
                     arguments.append(parameter.read(given[index], self))
                 elif parameter.required:
                     arguments.append(None if parameter.nullable else parameter.read(None, self))

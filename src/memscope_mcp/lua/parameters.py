@@ -14,6 +14,7 @@ from memscope_mcp.values.encode import encode
 from memscope_mcp.values.types import BYTES
 
 WORD = (1 << 64) - 1
+NOT_NIL = "not nil"  # as in `Annotated[Value, NOT_NIL]`, for a parameter whose absence means "all"
 _RAW_ENTRIES, _RAW_DEPTH = 1 << 20, 4
 
 
@@ -57,7 +58,7 @@ def to_number(value: Any, _scene: object = None) -> float:
         raise wrong_type("a number", value) from None
 
 
-def bool_of(value: Any, _scene: Scene) -> bool:
+def _flag(value: Any, _scene: Scene) -> bool:
     return bool(value)
 
 
@@ -197,6 +198,15 @@ def _rows(value: Any, scene: Scene) -> list[Row]:
     return [Row(item, scene) for item in items]
 
 
+def _refusing_nil(read: Callable[[Any, Scene], Any]) -> Callable[[Any, Scene], Any]:
+    def read_unless_nil(value: Any, scene: Scene) -> Any:
+        if value is None:
+            raise MemscopeError(Code.INVALID_ARGUMENT, "got nil, as from a mistyped variable; for all, leave it out")
+        return read(value, scene)
+
+    return read_unless_nil
+
+
 def _surplus(_value: Any, _scene: Scene) -> None:
     raise MemscopeError(Code.INVALID_ARGUMENT, "there are too many arguments; options go in one table")
 
@@ -204,7 +214,7 @@ def _surplus(_value: Any, _scene: Scene) -> None:
 Address: TypeAlias = Annotated[int, to_address]  # a number or an address expression
 Integer: TypeAlias = Annotated[int, to_integer]
 Number: TypeAlias = Annotated[float, to_number]
-Flag: TypeAlias = Annotated[bool, bool_of]  # nil, 0 and "" are false
+Flag: TypeAlias = Annotated[bool, _flag]  # nil, 0 and "" are false
 Text: TypeAlias = Annotated[str, _text]
 Data: TypeAlias = Annotated[Any, _data]  # tables as lists and dicts
 ByteList: TypeAlias = Annotated[bytes, _byte_list]
@@ -224,7 +234,8 @@ Surplus: TypeAlias = Annotated[None, _surplus]  # for a function that refuses mo
 class Parameter(NamedTuple):
     name: str
     read: Callable[[Any, Scene], Any]
-    default: Any  # for nil too, except in a flag
+    default: Any
+    reads_nil: bool  # otherwise nil counts as absent
     nullable: bool
     variadic: bool
 
@@ -253,5 +264,9 @@ def parameters_of(method: Callable[..., Any]) -> tuple[Parameter, ...]:
         nullable = get_origin(parameter.annotation) is Union
         kind = get_args(parameter.annotation)[0] if nullable else parameter.annotation
         variadic = parameter.kind is parameter.VAR_POSITIONAL
-        parameters.append(Parameter(name, kind.__metadata__[0], parameter.default, nullable, variadic))
+        read, *marks = kind.__metadata__
+        reads_nil = read is _flag
+        if NOT_NIL in marks:
+            read, reads_nil = _refusing_nil(read), True
+        parameters.append(Parameter(name, read, parameter.default, reads_nil, nullable, variadic))
     return tuple(parameters)

@@ -1,14 +1,14 @@
 """The journal of writes, and undoing them."""
 
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.extensions.core.checks import option_fields, page_of
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.hooking.patching import patch
 from memscope_mcp.lua.declaration import Fails, lua_function
-from memscope_mcp.lua.parameters import Options
+from memscope_mcp.lua.parameters import NOT_NIL, Options
 from memscope_mcp.memory.undo import Undo
 from memscope_mcp.session.journal import Change, Journal, Kind
 from memscope_mcp.session.lease import Lease
@@ -47,7 +47,7 @@ class Changes(Functions):
         example="writeByte(player, 1)\nundoChanges() --> {restored = 1, conflicts = {}}",
         yields_to_plugins=True,
     )
-    def undo(self, id: Options = None) -> dict[str, Any]:
+    def undo(self, id: Annotated[Options, NOT_NIL] = None) -> dict[str, Any]:
         """Puts back the old bytes of all changes, newest first, and ends all freezes. An id undoes that change alone,
         and {since = id} it and the later ones. Gives {restored, conflicts, dropped}. A place that the target has since
         rewritten is left alone, as a row of conflicts with now and reason; dropped counts the changes that the journal

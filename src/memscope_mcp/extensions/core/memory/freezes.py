@@ -1,12 +1,13 @@
 """Values that are kept in place."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.extensions.core.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
-from memscope_mcp.lua.parameters import Data, Text, Value, to_address
+from memscope_mcp.lua.parameters import NOT_NIL, Data, Text, Value, to_address
 from memscope_mcp.memory.freezer import Freeze
 from memscope_mcp.values.encode import encode
 from memscope_mcp.values.types import UINT64, Composite, Scalar, find_type
@@ -46,18 +47,11 @@ class Freezes(Functions):
         example=f"{_FREEZE}\nunfreezeValue(player) --> 1",
         yields_to_plugins=True,
     )
-    def unfreeze(self, address: Value = None) -> int:
+    def unfreeze(self, address: Annotated[Value, NOT_NIL] = None) -> int:
         """Ends the freeze at an address, or all of them, and gives their number. The value stays until the program
         changes it."""
         with self.server.freezing.use() as (freezer, _):
-            ended = freezer.freezes
-            # By its text first, since a path may be broken just now.
-            if address is not None and not (
-                ended := [row for row in ended if row.expression == _expression(address, -1)]
-            ):
-                place = to_address(address, self.engine.interpreter)
-                if not (ended := [row for row in freezer.freezes if row.overlaps(place, 1)]):
-                    raise MemscopeError(Code.INVALID_ARGUMENT, f"Nothing is frozen at {hex_address(place)}.")
+            ended = freezer.freezes if address is None else self._frozen_at(address, freezer.freezes)
             freezer.remove(ended)
             return len(ended)
 
@@ -81,6 +75,15 @@ class Freezes(Functions):
                 }
                 for row in freezer.freezes
             ]
+
+    def _frozen_at(self, address: Any, freezes: Sequence[Freeze]) -> list[Freeze]:
+        """By its text first, since a path may be broken just now."""
+        if found := [row for row in freezes if row.expression == _expression(address, -1)]:
+            return found
+        place = to_address(address, self.engine.interpreter)
+        if found := [row for row in freezes if row.overlaps(place, 1)]:
+            return found
+        raise MemscopeError(Code.INVALID_ARGUMENT, f"Nothing is frozen at {hex_address(place)}.")
 
 
 def _expression(given: Any, place: int) -> str | int:
