@@ -65,6 +65,7 @@ def test_edges(bundled, expression, expected):
         "consumeStream(4, 'recv', -1)",
         "splitDelimited({1}, {})",
         "splitFixed({1}, 0)",
+        "startCapture({hooks = false, connect = false})",
         "splitLengthPrefixed({1}, {length_size = 1, header_size = 1, endian = 'Little'})",
         "splitLengthPrefixed({1}, {length_size = 2, header_size = 1})",
         "splitLengthPrefixed({1}, {header_size = 4})",

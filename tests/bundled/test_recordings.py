@@ -100,6 +100,13 @@ def test_refused_paths(bundled, folder, tmp_path):
     assert [row["filename"] for row in bundled.lua("return listRecordings()")] == ["Good"]
 
 
+def test_a_refused_start_leaves_nothing_recording(bundled, folder):
+    write_file(folder / "A.jsonl.gz", b"")
+    assert "on disk" in refused(bundled, "startRecording('a')")
+    assert "Nothing is being recorded" in refused(bundled, "stopRecording()")
+    assert [path.name for path in folder.iterdir()] == ["A.jsonl.gz"]
+
+
 def test_listing(bundled, folder, unique):
     for name, content in {"b.jsonl": LINE * 5, "b.jsonl.gz": b"", "A.jsonl.gz": b"", "c.txt": b""}.items():
         write_file(folder / name, content)

@@ -156,7 +156,9 @@ class Capturing:
 
 def _chosen_hooks(fields: Fields) -> tuple[list[str], list[str]]:
     """Those that were asked for by name, and those that the capture can do without."""
-    names = apis.DEFAULT_HOOKS if fields.get("hooks") is None else fields.get("hooks") and fields.array("hooks", 32)
+    names = list(apis.DEFAULT_HOOKS)
+    if (given := fields.get("hooks")) is not None:
+        names = fields.array("hooks", 32) if given else []
     for name in names:
         if name not in apis.DATA_HOOKS:
             raise fields.refusal("hooks", f"has {quoted(name)}; here it takes {', '.join(apis.DATA_HOOKS)}")

@@ -45,11 +45,12 @@ class Recordings:
         if not name or name.endswith(f"{SUFFIX}.gz"):
             raise refusal("The name must not be empty, nor end in .jsonl.gz; options.compress adds that.")
         with reporting("start the recording", Code.WRITE_ERROR):
-            part_size = (megabytes or math.inf) * (1 << 20)
-            self._recorder = Recorder(self._folders()[0], name + SUFFIX, compress=compress, part_size=part_size)
-            if self._folders()[0].has(f"{name}{SUFFIX}.gz"):
-                cause = f"{name}{SUFFIX}.gz exists. The new file will hide it, and cannot be compressed."
-                self._ctx.log_error("startRecording", RuntimeError(cause))
+            folder, file = self._folders()[0], check_name(name + SUFFIX)
+            hides_gzip = folder.has(f"{file}.gz")  # it can refuse, so it comes before anything is opened
+            self._recorder = Recorder(folder, file, compress=compress, part_size=(megabytes or math.inf) * (1 << 20))
+        if hides_gzip:
+            cause = f"{file}.gz exists. The new file will hide it, and cannot be compressed."
+            self._ctx.log_error("startRecording", RuntimeError(cause))
         return {"filename": self._recorder.name, "path": self._recorder.path}
 
     @lua_function("stopRecording", fails=Fails.RAISES, example="stopRecording().total_entries")
