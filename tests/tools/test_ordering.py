@@ -60,3 +60,5 @@ def test_a_json_number_beyond_any_double_is_refused(raw, child):
 def test_an_ignored_argument_is_noted(raw, child):
     raw.call("attach", pid=child.pid)
     assert "'size'" in raw.call("read", address=child.map(), type_name="bytes", size=16)["note"]
+    note = raw.call("modules", **dict.fromkeys("gfedcba", 1))["note"]
+    assert note.startswith("Ignored: 'g', 'f', 'e', 'd', 'c'.")

@@ -125,7 +125,7 @@ def _read_request(app: App, tool: Tool, given: dict[str, Any]) -> _Request:
         defaults |= {name: getattr(parsed.options, name) for name in ("mode", "timeout_ms", "diagnostics")}
         return _Request(tool, {"request": parsed}, {**defaults, **given})
     arguments = read_arguments(tool.arguments, given)
-    ignored = ", ".join(quoted(name, 30) for name in list(given.keys() - arguments.keys())[:5])
+    ignored = ", ".join([quoted(name, 30) for name in given if name not in arguments][:5])
     note = f"Ignored: {ignored}. The arguments are {', '.join(arguments)}." if ignored else None
     return _Request(tool, arguments, arguments, note)
 
