@@ -14,11 +14,11 @@ from memscope_mcp.hooking.manager import Hooking
 from memscope_mcp.hooking.plan import Argument, Plan
 from memscope_mcp.hooking.ring_spec import RingSpec
 from memscope_mcp.lua.state import encode_text
+from memscope_mcp.x64.relocate import JUMP_SIZE
 
 if TYPE_CHECKING:
     from memscope_mcp.hooking.hooks import Hook
     from memscope_mcp.hooking.shared_ring import SharedRing
-from memscope_mcp.x64.relocate import JUMP_SIZE
 
 _NULLABLE = ("data", "data_hex")
 _BAD_VALUES = (Code.INVALID_ARGUMENT, Code.INVALID_ADDRESS, Code.UNSAFE_PATCH, Code.LIMIT_EXCEEDED)

@@ -133,12 +133,17 @@ def write_pcapng(file: BinaryIO, packets: Iterable[PacketView]) -> None:
     """In the order in which they took effect, a stretch at a time. A CPU tick counts as a nanosecond."""
     export, wanted = _Export(file), (packet for packet in packets if packet.get("socket") is not None)
     while stretch := list(islice(wanted, _STRETCH)):
-        places = {id(packet): place for place, packet in enumerate(stretch)}
-        for packet in in_stream_order(sorted(stretch, key=_ticks), lambda packet, places=places: places[id(packet)]):  # type: ignore[misc]
+        for packet in _by_time(stretch):
             try:
                 export.add(packet)
             except (ValueError, TypeError, dpkt.Error, struct.error) as error:
                 raise refusal(f"The packet with the sequence {packet.get('sequence')} is malformed: {error}") from None
+
+
+def _by_time(packets: list[PacketView]) -> list[PacketView]:
+    """Each stream keeps the order that it has."""
+    places = {id(packet): place for place, packet in enumerate(packets)}
+    return in_stream_order(sorted(packets, key=_ticks), lambda packet: places[id(packet)])
 
 
 def _ticks(packet: PacketView) -> int:

@@ -168,9 +168,8 @@ class Calls(Functions):
             return data if data is None or kind.unit == 1 else kind.decode(data)
         if not kind:
             return True
-        return kind.layout.unpack_from(result.floating if is_floating(kind) else result.integer.to_bytes(8, "little"))[
-            0
-        ]
+        register = result.floating if is_floating(kind) else result.integer.to_bytes(8, "little")
+        return kind.layout.unpack_from(register)[0]
 
     def _count_call(self) -> None:
         run = self.engine.run

@@ -61,17 +61,13 @@ class Objects(SetFunctions):
             rtti = Rtti(lease.target, lease.modules)
             found: dict[int, dict[str, Any]] = {}
             for slot in range(end - 8, (gaps[-1].end if gaps else start) - 1, -8):
-                if len(found) <= _OTHERS and (
-                    vtable := rtti.vtable(table := int(*struct.unpack_from("<Q", data, slot - start)))
-                ):
-                    row = {
-                        "address": slot - vtable.offset,
-                        "offset": address - slot + vtable.offset,
-                        "class": vtable.name,
-                    }
-                    found.setdefault(
-                        slot - vtable.offset, row if found else {**row, "bases": rtti.bases(vtable), "vtable": table}
-                    )
+                (table,) = struct.unpack_from("<Q", data, slot - start)
+                if vtable := rtti.vtable(table):
+                    owner = slot - vtable.offset
+                    row = {"address": owner, "offset": address - owner, "class": vtable.name}
+                    found.setdefault(owner, row if found else {**row, "bases": rtti.bases(vtable), "vtable": table})
+                    if len(found) > _OTHERS:
+                        break
             if found:
                 nearest, *others = found.values()
                 return {**nearest, "others": others}

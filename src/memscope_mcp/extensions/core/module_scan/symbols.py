@@ -1,6 +1,7 @@
 """Symbols, and the bounds of functions."""
 
 import re
+from collections.abc import Sequence
 from fnmatch import translate
 from typing import Any
 
@@ -41,11 +42,7 @@ class Symbols(Functions):
         fits, most = _matcher(name.strip().removeprefix("{").removesuffix("}") or "*"), row_count("limit", limit)
         with self.session.lease() as lease:
             lease.check_alive()
-            has_wildcards = "*" in holder or "?" in holder
-            modules = [row for row in lease.modules.ordered_by_base if _matcher(holder)(row.name)]
-            for module in (
-                modules if has_wildcards else lease.modules.find_all(holder) or [lease.modules.require(holder)]
-            ):
+            for module in _modules_named(lease, holder):
                 self.engine.run.check()
                 table = lease.symbols.table(module)
                 for problem in table.problems:
@@ -105,6 +102,13 @@ class Symbols(Functions):
                 "source": function.source,
                 "entry": function.entry if function.entry != function.start else None,
             }
+
+
+def _modules_named(lease: Lease, glob: str) -> Sequence[Module]:
+    if "*" in glob or "?" in glob:
+        fits = _matcher(glob)
+        return [module for module in lease.modules.ordered_by_base if fits(module.name)]
+    return lease.modules.find_all(glob) or [lease.modules.require(glob)]
 
 
 def _matcher(glob: str) -> Any:
