@@ -8,7 +8,7 @@ from memscope_mcp.backends import native_host, open_dump
 from memscope_mcp.backends.routines import load_routine
 from memscope_mcp.calls.caller import Caller
 from memscope_mcp.extensions.core import CORE_EXTENSIONS
-from memscope_mcp.extensions.core.parts import Server
+from memscope_mcp.extensions.core.parts import Parts
 from memscope_mcp.extensions.registry import Registry
 from memscope_mcp.hooking.manager import Hooking
 from memscope_mcp.lua.engine import Engine
@@ -47,7 +47,7 @@ class App:
         freezing, sets = Freezing(self.session), Sets()
         self.session.on_detach |= {"freezes": lambda _alive: freezing.close(), "sets": lambda _: sets.end_attachment()}
         self.registry = Registry(self.engine, self.session, self.hooking)
-        server = Server(
+        parts = Parts(
             self.session,
             self.scanner,
             self.engine,
@@ -61,7 +61,7 @@ class App:
             self.attach_dump,
         )
         for extension in CORE_EXTENSIONS:
-            self.registry.register(extension(server), is_core=True)
+            self.registry.register(extension(parts), is_core=True)
         # On the thread that will call them, since a plugin may hold something that is bound to its thread.
         self.refused_plugins = self.thread.submit(lambda: load_plugins(folder.plugins, self.registry)).result()
 

@@ -56,7 +56,7 @@ class Tracing(HookFunctions):
         arguments = [native_type(name) for name in names]
         result, max_text = result_type(fields.get("ret")), fields.integer("max_text", 1024, 1, MAX_TEXT)
         intercept_return = fields.optional_boolean("intercept_return")
-        with self.server.hooking.use() as (hooked, lease):
+        with self.parts.hooking.use() as (hooked, lease):
             hook = hooked.traces.start(lease, address, arguments, result, max_text, intercept_return)
         self.note_missing_results(hook)
         return hook.id
@@ -81,7 +81,7 @@ class Tracing(HookFunctions):
         if on not in ("write", "access"):
             detail = f'The processor watches for "write" or for "access", which includes reads; not for {quoted(on)}.'
             raise MemscopeError(Code.INVALID_ARGUMENT, detail)
-        with self.server.hooking.use() as (hooked, lease):
+        with self.parts.hooking.use() as (hooked, lease):
             return hooked.watches.start(lease, address, kind, reads=on == "access")
 
     @lua_function(
@@ -95,7 +95,7 @@ class Tracing(HookFunctions):
         caller, at, args, result}; no_result or incomplete says why a value is missing or cut. dropped counts the calls
         lost since the last read, and pending the rows left. A watch has one row for each instruction, the busiest
         first: {address, at, text, count}, and the value, tid and registers after its latest access."""
-        with self.server.hooking.events() as hooked:
+        with self.parts.hooking.events() as hooked:
             if id in hooked.watches.by_id:
                 return hooked.watches.read(id, _capped_limit(limit))
             return hooked.traces.read(id, _capped_limit(limit), self.most_bytes)
@@ -105,7 +105,7 @@ class Tracing(HookFunctions):
     )
     def stop(self, id: Integer) -> bool:
         """Restores a traced function's code, or disarms a watch. What was recorded can still be read."""
-        with self.server.hooking.events() as hooked:
+        with self.parts.hooking.events() as hooked:
             (hooked.watches if id in hooked.watches.by_id else hooked.traces).stop(id)
         return True
 
@@ -118,7 +118,7 @@ class Tracing(HookFunctions):
     def patch_bytes(self, address: Address, bytes: Bytes) -> bool:
         """Writes a table of bytes, or hex text such as "90 90", to code or read-only memory. All threads are stopped
         meanwhile, none of them inside the bytes, and the protection stays as it was."""
-        with self.server.hooking.use() as (hooked, lease):
+        with self.parts.hooking.use() as (hooked, lease):
             lease.attachment.check_changeable()
             hooked.hooks.refuse_overlap(address, len(bytes))
             patch(lease, address, bytes)
@@ -134,14 +134,14 @@ class RingHooks(HookFunctions):
         Gives {address, entry_count, max_data_size, total_size}."""
         fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, ("entry_count", "max_data_size"))
         sizes = fields.integer("entry_count", 512, 0, 1 << 40), fields.integer("max_data_size", 4096, 0, 1 << 40)
-        with self.server.hooking.use() as (hooked, lease):
+        with self.parts.hooking.use() as (hooked, lease):
             return hooked.create_ring(lease, *sizes).summary()
 
     @lua_function("hookFunction", fails=Fails.NIL, example=f"{_HOOK}hook.hook_id --> 1")
     def hook(self, address: Address, spec: Options = None) -> dict[str, Any]:
         """Records a function's calls in the ring, with a buffer if wanted; help("hooking") has the spec. Gives
         {hook_id, trampoline, saved_bytes, jmp_size}."""
-        with self.server.hooking.use() as (hooked, lease):
+        with self.parts.hooking.use() as (hooked, lease):
             hook = hooked.ring.install(lease, address, spec)
         self.note_missing_results(hook)
         return installed_summary(hook)
@@ -149,7 +149,7 @@ class RingHooks(HookFunctions):
     @lua_function("unhookFunction", fails=Fails.FALSE, example=f"{_HOOK}unhookFunction(hook.hook_id) --> true")
     def unhook(self, address_or_id: Address) -> bool:
         """Restores the code under any hook that listHooks shows."""
-        with self.server.hooking.use() as (hooked, lease):
+        with self.parts.hooking.use() as (hooked, lease):
             lease.attachment.check_changeable()
             if not (hook := hooked.find(address_or_id)):
                 raise MemscopeError(
@@ -164,7 +164,7 @@ class RingHooks(HookFunctions):
         or "trace"; or "foreign", with owner_pid, for the hook of another server or of one that was killed."""
         if not self.session.current:
             return []
-        with self.server.hooking.use() as (hooked, _):
+        with self.parts.hooking.use() as (hooked, _):
             hooked.hooks.survey()
             hooked.hooks.forget_vanished(hooked.hooks.installed.values())
             specs = dict(hooked.shared.hooks() if hooked.shared else ())
@@ -184,7 +184,7 @@ class RingHooks(HookFunctions):
         below options.min_result are taken unseen."""
         fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, ("min_result",))
         min_result = fields.integer("min_result", 0, -(1 << 63), 1 << 63) if "min_result" in fields else None
-        with self.server.hooking.use() as (hooked, _):
+        with self.parts.hooking.use() as (hooked, _):
             entries = hooked.ring.read(_capped_limit(limit), min_result, self.most_bytes)
         del entries.values["captured"]
         entries.values["data"] = [data and ByteTable(data) for data in entries.values["data"]]
@@ -193,7 +193,7 @@ class RingHooks(HookFunctions):
     @lua_function("ringBufferStats", fails=Fails.NIL, example=f"{_HOOK}{_CALL}ringBufferStats().total_captured --> 1")
     def ring_stats(self) -> dict[str, Any]:
         """Gives {total_captured, total_dropped, entries_pending, utilization_pct}."""
-        with self.server.hooking.use() as (hooked, _):
+        with self.parts.hooking.use() as (hooked, _):
             return hooked.ring.stats()
 
     @lua_function(
@@ -201,7 +201,7 @@ class RingHooks(HookFunctions):
     )
     def mark(self, label: Text) -> bool:
         """Queues an entry with is_marker and the label as its data."""
-        with self.server.hooking.use() as (hooked, _):
+        with self.parts.hooking.use() as (hooked, _):
             if not hooked.ring.mark(encode_text(label)):
                 raise MemscopeError(Code.INVALID_STATE, "The ring is full.")
         return True
@@ -209,7 +209,7 @@ class RingHooks(HookFunctions):
     @lua_function("destroyRingBuffer", fails=Fails.FALSE, example="createRingBuffer()\ndestroyRingBuffer() --> true")
     def destroy_ring(self) -> bool:
         """Frees the ring, once no hook writes to it."""
-        with self.server.hooking.use() as (hooked, _):
+        with self.parts.hooking.use() as (hooked, _):
             hooked.destroy_ring()
         return True
 

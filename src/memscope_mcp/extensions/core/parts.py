@@ -20,7 +20,7 @@ from memscope_mcp.session_log import SessionLog
 
 
 @dataclass(frozen=True)
-class Server:
+class Parts:
     """The parts of the server that core extensions use, beyond what plugins get."""
 
     session: DebugSession
@@ -39,18 +39,18 @@ class Server:
 class Functions:
     """A group of declared functions."""
 
-    def __init__(self, server: Server) -> None:
-        self.server = server
-        self.session = server.session
-        self.engine = server.engine
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self.session = parts.session
+        self.engine = parts.engine
 
 
 class CoreExtension(LuaExtension):
     groups: ClassVar[tuple[type[Functions], ...]]
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
 
     def register(self, ctx: ExtensionContext) -> Mapping[str, Callable[..., Any]]:
-        groups = [declared_functions(group(self._server)) for group in self.groups]
+        groups = [declared_functions(group(self._parts)) for group in self.groups]
         return {name: function for group in groups for name, function in group.items()}

@@ -98,7 +98,7 @@ class Dumps(Functions):
     def open(self, path: Text) -> dict[str, Any]:
         """Makes a minidump or an ELF core the target, on either platform, and gives {pid, name, module_count}. Whatever
         only reads works as on a running process. A failure keeps the old target."""
-        lease = self.server.attach_dump(path)
+        lease = self.parts.attach_dump(path)
         for note in lease.target.dump.notes if lease.target.dump else ():
             self.engine.run.note(note)
         return attached_process(lease)

@@ -41,7 +41,7 @@ class SetFunctions(Functions):
     def storage(self) -> "Storage":
         from memscope_mcp.scanning.storage import Storage
 
-        return Storage(self.session.settings.max_sets, self.server.sets.memory_used(), self.server.folder.spill)
+        return Storage(self.session.settings.max_sets, self.parts.sets.memory_used(), self.parts.folder.spill)
 
     def token(self, lease: Lease, fields: Fields) -> Token:
         return self.engine.run.token.child(
@@ -52,7 +52,7 @@ class SetFunctions(Functions):
         """A script that was stopped leaves no set behind."""
         self.engine.run.check()
         sample, status = result.rows(lease, 0, _SAMPLE), result.status
-        number = self.server.sets.add(result)
+        number = self.parts.sets.add(result)
         if status.termination != EXHAUSTED:
             self.engine.run.note(f"Set {number} is not complete: {_CAUSES.get(status.termination, 'it was cut')}.")
         elif status.read_gaps_detected:

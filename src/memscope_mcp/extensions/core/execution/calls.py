@@ -9,7 +9,7 @@ from memscope_mcp.calls.program import MAX_ARGUMENTS, MAX_CALLS, Argument, Call
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.extensions.core.checks import within
 from memscope_mcp.extensions.core.execution.arguments import terminated, typed, untyped
-from memscope_mcp.extensions.core.parts import Functions, Server
+from memscope_mcp.extensions.core.parts import Functions, Parts
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Flag, Number, Raw, Value, sequence_of, to_address, to_integer
 from memscope_mcp.lua.run import Run
@@ -28,8 +28,8 @@ local calls = {{address = add, args = {1, 2}}, {address = add, args = {{result =
 
 
 class Calls(Functions):
-    def __init__(self, server: Server) -> None:
-        super().__init__(server)
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
         self._counted: tuple[Run | None, int] = (None, 0)
         self._unguarded: Run | None = None
 
@@ -153,7 +153,7 @@ class Calls(Functions):
         run = self.engine.run
         try:
             with self.session.lease() as lease:
-                return self.server.caller.run(lease, calls, timeout_ms or DEFAULT_TIMEOUT_MS, run.token)
+                return self.parts.caller.run(lease, calls, timeout_ms or DEFAULT_TIMEOUT_MS, run.token)
         finally:
             run.check()
 

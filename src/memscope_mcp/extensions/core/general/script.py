@@ -22,7 +22,7 @@ class Script(Functions):
     @lua_function("help", fails=Fails.NEVER, example='help("readInteger")', yields_to_plugins=True)
     def help(self, subject: Text | None = None) -> str:
         """Text: the topics, one topic with a recipe, or one function with an example. Other words search."""
-        self.engine.run.help_text = page = Manual(self.server.registry, self.engine.functions).page(subject or "")
+        self.engine.run.help_text = page = Manual(self.parts.registry, self.engine.functions).page(subject or "")
         return page
 
     @lua_function("print", fails=Fails.NEVER, example='print("health", 731, true) --> nil')
@@ -101,7 +101,7 @@ class Script(Functions):
     @lua_function("getLoadedExtensions", fails=Fails.NEVER, example='getLoadedExtensions()[1] --> "general"')
     def loaded_extensions(self) -> list[str]:
         """The names of the core extensions, then of the plugins."""
-        return list(self.server.registry.extensions)
+        return list(self.parts.registry.extensions)
 
     @lua_function(
         "getCapabilities", fails=Fails.NEVER, example="getCapabilities() --> {attached = true, read_only = false}"
@@ -109,13 +109,13 @@ class Script(Functions):
     def capabilities(self) -> dict[str, Any]:
         """{attached, process, platform, read_only, paths, wrappers}."""
         lease = self.session.current
-        folders = {name.lower(): str(path) for name, path in self.server.folder.named().items()}
+        folders = {name.lower(): str(path) for name, path in self.parts.folder.named().items()}
         return {
             "attached": lease is not None,
             "process": attached_process(lease) if lease else None,
             "platform": self.session.host.platform,
             "read_only": self.session.settings.read_only,
-            "paths": {**folders, "session_log": str(self.server.log.path)},
+            "paths": {**folders, "session_log": str(self.parts.log.path)},
             "wrappers": {"tool_count": 11, **dict.fromkeys(_WRAPPERS, True)},
         }
 

@@ -44,7 +44,7 @@ class Memory(CoreExtension):
         }
 
     def _shortcut(self, type_name: str) -> Callable[[Any], Any]:
-        session, layout = self._server.session, scalar(type_name).layout
+        session, layout = self._parts.session, scalar(type_name).layout
         known: object = None
         peek: Callable[[int], Any] = lambda _: None  # noqa: E731
 

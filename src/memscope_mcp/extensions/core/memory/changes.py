@@ -52,7 +52,7 @@ class Changes(Functions):
         and {since = id} it and the later ones. Gives {restored, conflicts, dropped}. A place that the target has since
         rewritten is left alone, as a row of conflicts with now and reason; dropped counts the changes that the journal
         no longer had."""
-        with self.server.freezing.use() as (freezer, lease):
+        with self.parts.freezing.use() as (freezer, lease):
             lease.attachment.check_changeable()
             frozen = freezer.apply_all(lease)
             changes = _chosen(lease.attachment.journal, id)
@@ -82,8 +82,8 @@ class Changes(Functions):
         return journal.dropped
 
     def _refuse_hooked(self, lease: Lease, change: Change) -> None:
-        if self.server.hooking.current and not _is_plain_data(lease, change):
-            with self.server.hooking.use() as (hooked, _):
+        if self.parts.hooking.current and not _is_plain_data(lease, change):
+            with self.parts.hooking.use() as (hooked, _):
                 hooked.hooks.refuse_overlap(change.address, len(change.new))
 
 

@@ -28,7 +28,7 @@ class Freezes(Functions):
         path follows its object, and waits while it is broken. Unfreeze before the program frees the object: a write
         to freed memory can crash it."""
         place, value_type = to_address(address, self.engine.interpreter), find_type(type)
-        with self.server.freezing.use() as (freezer, lease):
+        with self.parts.freezing.use() as (freezer, lease):
             lease.attachment.check_changeable()
             if value is None:
                 if not isinstance(value_type, Scalar | Composite):
@@ -50,7 +50,7 @@ class Freezes(Functions):
     def unfreeze(self, address: Annotated[Value, NOT_NIL] = None) -> int:
         """Ends the freeze at an address, or all of them, and gives their number. The value stays until the program
         changes it."""
-        with self.server.freezing.use() as (freezer, _):
+        with self.parts.freezing.use() as (freezer, _):
             ended = freezer.freezes if address is None else self._frozen_at(address, freezer.freezes)
             freezer.remove(ended)
             return len(ended)
@@ -63,7 +63,7 @@ class Freezes(Functions):
     )
     def list_freezes(self) -> list[dict[str, Any]]:
         """Rows {path, address, type, value, rewrites, problem}. problem says why the last attempt wrote nothing."""
-        with self.server.freezing.use() as (freezer, _):
+        with self.parts.freezing.use() as (freezer, _):
             return [
                 {
                     "path": hex_address(row.expression) if isinstance(row.expression, int) else row.expression,

@@ -90,7 +90,7 @@ class Objects(SetFunctions):
 
         fields = option_fields(options, "derived", "timeout_ms")
         with self.session.lease() as lease:
-            search = InstanceSearch(lease, self.server.scanner.workers, self.token(lease, fields))
+            search = InstanceSearch(lease, self.parts.scanner.workers, self.token(lease, fields))
             found = search.run(name, self.storage(), derived=fields.boolean("derived"))
             if not found.count:
                 names = [part for each in search.live_classes for part in (each, each.rpartition("::")[2])]

@@ -23,7 +23,7 @@ class Snapshots(SetFunctions):
         if size < 1:
             raise MemscopeError(Code.INVALID_SIZE, f"The size must be at least 1, not {size}.")
         with self.session.lease() as lease:
-            return self.server.sets.add(Snapshot(address, lease.read(address, size), self.storage()))
+            return self.parts.sets.add(Snapshot(address, lease.read(address, size), self.storage()))
 
     @lua_function(
         "diffMemory",
@@ -43,7 +43,7 @@ class Snapshots(SetFunctions):
         offset, limit = page_of(fields, 1000)
         if len(types := numeric_types(fields)) > 1:
             raise fields.refusal("type", "must be one type")
-        kept = self.server.sets.of_kind(snapshot, Snapshot)
+        kept = self.parts.sets.of_kind(snapshot, Snapshot)
         if "type" in fields and (rest := kept.count % types[0].size):
             self.engine.run.note(f"The last {rest} bytes are no whole {types[0].name}, and were not compared.")
         with self.session.lease() as lease:

@@ -109,7 +109,7 @@ class PatternScans(Functions):
 
     def _scan(self, patterns: Sequence[Pattern], options: Options, alignment: int = 1) -> Outcome:
         run = self.engine.run
-        outcome = self.server.scanner.scan(patterns, options, run.token, alignment=alignment)
+        outcome = self.parts.scanner.scan(patterns, options, run.token, alignment=alignment)
         run.check()
         if note := outcome.notes().get("note"):
             run.note(note)

@@ -46,7 +46,7 @@ class PointerPaths(ValueFunctions):
             elif ModuleSnapshot.of(0, lease.target.modules()).fingerprint != lease.modules.fingerprint:
                 self.engine.run.note("The modules have changed; paths start in new ones after modules(refresh=true).")
             query = PathQuery(address, *limits, modules)
-            found = scan_paths(lease, query, self.server.scanner.workers, self.token(lease, fields))
+            found = scan_paths(lease, query, self.parts.scanner.workers, self.token(lease, fields))
             if not found.count and found.status.complete:
                 self.engine.run.note("No path was found; a greater max_depth or max_offset may find one.")
             return self._keep_and_save(lease, found, name)
@@ -73,7 +73,7 @@ class PointerPaths(ValueFunctions):
             if isinstance(set_or_name, bytes):
                 earlier = saved.load(self._folders(lease), set_or_name.decode(errors="surrogateescape"))
             else:
-                earlier = self.server.sets.of_kind(to_set(set_or_name, self.engine.interpreter), PathSet)
+                earlier = self.parts.sets.of_kind(to_set(set_or_name, self.engine.interpreter), PathSet)
             for doubt in earlier.doubts(lease):
                 self.engine.run.note(doubt)
             return self._keep_and_save(lease, filter_paths(lease, earlier, wanted), name)
@@ -96,7 +96,7 @@ class PointerPaths(ValueFunctions):
     def _folders(self, lease: Lease) -> list[Path]:
         """The one that attach names, and the program's own if it was attached under another name."""
         names = (lease.attachment.label, lease.target.identity.process.name)
-        return list(dict.fromkeys(map(SavedScripts(self.server.folder.scripts).folder, names)))
+        return list(dict.fromkeys(map(SavedScripts(self.parts.folder.scripts).folder, names)))
 
     def _keep_and_save(self, lease: Lease, found: "PathSet", name: str | None) -> dict[str, Any]:
         from memscope_mcp.scanning.pointers import saved

@@ -23,7 +23,7 @@ class Results(Functions):
         address: value is read now, and previous is what this set saw or, if that is still there, what the set before it
         saw. Paths give rows {path, address}, likeliest first, with no address where one is broken now."""
         offset, limit = page_of(fields := option_fields(options, "offset", "limit"))
-        result = self.server.sets.get(set)
+        result = self.parts.sets.get(set)
         with self.session.lease() as lease:
             rows = result.rows(lease, offset, limit)
         if offset + limit < result.count and "limit" not in fields:
@@ -39,12 +39,12 @@ class Results(Functions):
     def list_sets(self) -> list[dict[str, Any]]:
         """The sets of values and paths, and the snapshots: rows {set, kind, description, count, complete, bytes,
         bytes_on_disk}. Sets may share their bytes."""
-        return self.server.sets.rows()
+        return self.parts.sets.rows()
 
     @lua_function(
         "dropScan", fails=Fails.ERROR_TABLE, example=f"{FOUND}dropScan(found.set) --> true", yields_to_plugins=True
     )
     def drop(self, set: SetNumber) -> bool:
         """Frees a set or a snapshot. Those that were made from it stay whole."""
-        self.server.sets.drop(set)
+        self.parts.sets.drop(set)
         return True

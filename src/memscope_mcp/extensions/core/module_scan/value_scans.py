@@ -96,7 +96,7 @@ class ValueScans(ValueFunctions):
         elif op == "between" and type(options) in (int, float):
             options = {"high": options}
         fields = option_fields(options, *_CONDITION_KEYS)
-        earlier = self.server.sets.of_kind(set, ValueSet)
+        earlier = self.parts.sets.of_kind(set, ValueSet)
         condition = self.condition(op, value, fields, earlier.types, refines=True)
         with self.session.lease() as lease:
             refined = self._scan(lease, fields).refine(earlier, condition)
@@ -105,4 +105,4 @@ class ValueScans(ValueFunctions):
     def _scan(self, lease: Lease, fields: Fields) -> "ValueScan":
         from memscope_mcp.scanning.values.scan import ValueScan
 
-        return ValueScan(lease.target, self.server.scanner.workers, self.storage(), self.token(lease, fields))
+        return ValueScan(lease.target, self.parts.scanner.workers, self.storage(), self.token(lease, fields))
