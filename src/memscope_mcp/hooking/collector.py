@@ -8,7 +8,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.hooking.records import ENTRY, RETURN, Recorded, Records
+from memscope_mcp.hooking.records import Entry, Recorded, Records, entry_stamp_of
 from memscope_mcp.hooking.ring import Ring
 from memscope_mcp.hooking.runtime import Runtime
 from memscope_mcp.hooking.store import Store
@@ -112,16 +112,17 @@ class Collector:
 
         is_entry = records.tags() != 0
         entries, returns = records.select(is_entry), records.select(~is_entry)
-        _, matched, matching = np.intersect1d(entries.word(0), returns.word(2), assume_unique=True, return_indices=True)
+        stamps = entries.stamps()
+        _, matched, matching = np.intersect1d(stamps, returns.entry_stamps(), assume_unique=True, return_indices=True)
         partners = np.full(len(entries.starts), -1)
         partners[matched] = matching
         for index in np.delete(np.arange(len(returns.starts)), matching).tolist():
             returned = returns.bytes_of(index)
-            if call := self._running.pop(RETURN.unpack_from(returned)[3], None):
+            if call := self._running.pop(entry_stamp_of(returned), None):
                 call.store.add(Recorded(call.sequence, call.tag, call.entered, returned))
         # Two calls cannot have their return addresses in one place, so the earlier one has ended.
-        places, from_end = np.unique(entries.word(5)[::-1], return_index=True)
-        last_stamps = dict(zip(places.tolist(), entries.word(0)[::-1][from_end].tolist(), strict=True))
+        places, from_end = np.unique(entries.places()[::-1], return_index=True)
+        last_stamps = dict(zip(places.tolist(), stamps[::-1][from_end].tolist(), strict=True))
         tags = entries.tags()
         by_store: dict[Store, list[int]] = {}
         for tag in np.unique(tags).tolist():
@@ -134,7 +135,7 @@ class Collector:
             [stamp for stamp, call in self._running.items() if last_stamps.get(call.place, stamp) != stamp], NO_RETURN
         )
         if len(self._call_sites) < _SITES_KEPT:
-            self._new_sites += (fresh := set(np.unique(entries.word(4)).tolist()) - self._call_sites)
+            self._new_sites += (fresh := set(np.unique(entries.callers()).tolist()) - self._call_sites)
             self._call_sites |= fresh
 
     def _admit(self, store: Store, entries: Records, returns: Records, partners: "np.ndarray") -> None:
@@ -147,12 +148,12 @@ class Collector:
         partners = partners[:count]
         if len(whole := np.flatnonzero(partners >= 0)):
             store.add_many(first + whole, entries.select(whole), returns.select(partners[whole]))
-        intercepted = entries.word(2)[:count] >> 32 != 0
+        intercepted = entries.awaiting_return()[:count]
         if len(alone := np.flatnonzero(~intercepted)):
             store.add_many(first + alone, entries.select(alone), None)
         for index in np.flatnonzero(intercepted & (partners < 0)).tolist():
-            stamp, _, tag, *_, caller, place = ENTRY.unpack_from(entered := entries.bytes_of(index))
-            self._running[stamp] = _Running(store, first + index, tag, entered, place, caller)
+            entry = Entry.of(entered := entries.bytes_of(index))
+            self._running[entry.stamp] = _Running(store, first + index, entry.tag, entered, entry.place, entry.caller)
 
     def _finish(self, stamps: list[int], reason: str) -> None:
         for stamp in stamps:

@@ -15,6 +15,16 @@ RETURN = struct.Struct("<QIIQQ8s")  # then: the entry's stamp, rax, xmm0
 COPY = struct.Struct("<iI")  # the length wanted and the length read, before the bytes
 
 
+def entry_layout(values: str) -> struct.Struct:
+    """Unpacks an entry to its thread, CPU ticks and caller, and then its first values by the format given."""
+    return struct.Struct(f"<16xI4xQQ8x{values}")
+
+
+def result_layout(value: str, *, is_floating: bool = False) -> struct.Struct:
+    """Unpacks a return to its result alone, by the format given."""
+    return struct.Struct(f"<{32 if is_floating else 24}x{value}")
+
+
 class Copied(NamedTuple):
     length: int  # before it was cut
     data: bytes
@@ -39,21 +49,57 @@ class Recorded(NamedTuple):
     no_result: str | None = None
 
 
+class Entry(NamedTuple):
+    """The fields of `ENTRY`."""
+
+    stamp: int
+    size: int
+    tag: int
+    tid: int
+    awaits_return: int
+    ticks: int
+    caller: int
+    place: int
+
+    @classmethod
+    def of(cls, entered: bytes) -> "Entry":
+        return cls._make(ENTRY.unpack_from(entered))
+
+
+def entry_stamp_of(returned: bytes) -> int:
+    stamp: int = RETURN.unpack_from(returned)[3]
+    return stamp
+
+
 class Records:
     """Many at once, as 64-bit words and the word at which each starts."""
 
     def __init__(self, words: "np.ndarray", starts: "np.ndarray") -> None:
         self.words = words
         self.starts = starts
-        self.lengths = (self.word(1) & 0xFFFFFFFF).astype(starts.dtype) // 8
+        self.lengths = (self._word(1) & 0xFFFFFFFF).astype(starts.dtype) // 8
 
-    def word(self, index: int) -> "np.ndarray":
-        column: np.ndarray = self.words[self.starts + index]
-        return column
+    def stamps(self) -> "np.ndarray":
+        return self._word(0)
 
     def tags(self) -> "np.ndarray":
-        tags: np.ndarray = self.word(1) >> 32
+        tags: np.ndarray = self._word(1) >> 32
         return tags
+
+    def awaiting_return(self) -> "np.ndarray":
+        """Of entries, like the next two."""
+        flags: np.ndarray = self._word(2) >> 32 != 0
+        return flags
+
+    def callers(self) -> "np.ndarray":
+        return self._word(4)
+
+    def places(self) -> "np.ndarray":
+        return self._word(5)
+
+    def entry_stamps(self) -> "np.ndarray":
+        """Of returns."""
+        return self._word(2)
 
     def select(self, chosen: "np.ndarray | slice") -> "Records":
         return Records(self.words, self.starts[chosen])
@@ -77,31 +123,48 @@ class Records:
         start = self.starts.item(index)
         return self.words[start : start + self.lengths.item(index)].tobytes()
 
-
-def room_for(length: int, limit: int) -> int:
-    return -(-max(0, min(length, limit)) // 8) * 8
+    def _word(self, index: int) -> "np.ndarray":
+        column: np.ndarray = self.words[self.starts + index]
+        return column
 
 
 def largest_record(plan: Plan) -> int:
     return max(
-        header.size + 8 * len(values) + sum(COPY.size + room_for(copy.limit, copy.limit) for copy in copies)
+        header.size + 8 * len(values) + sum(COPY.size + _room_for(copy.limit, copy.limit) for copy in copies)
         for header, values, copies in ((ENTRY, plan.values, plan.before), (RETURN, plan.values_after, plan.after))
     )
 
 
 def captured_by(plan: Plan, call: Recorded) -> Captured:
-    def parts(record: bytes, start: int, count: int, copies: Sequence[Copy]) -> tuple[list[int], list[Copied]]:
-        return list(struct.unpack_from(f"<{count}Q", record, start)), copies_in(record, start + 8 * count, copies)
+    values, before = _values(call.entered, ENTRY.size, len(plan.values)), copied_before(plan, call.entered)
+    if not (returned := call.returned):
+        return Captured(values, before, [], [])
+    return Captured(
+        values, before, _values(returned, RETURN.size, len(plan.values_after)), copied_after(plan, returned)
+    )
 
-    after = parts(call.returned, RETURN.size, len(plan.values_after), plan.after) if call.returned else ([], [])
-    return Captured(*parts(call.entered, ENTRY.size, len(plan.values), plan.before), *after)
+
+def copied_before(plan: Plan, entered: bytes) -> list[Copied]:
+    return _copies(entered, ENTRY.size + 8 * len(plan.values), plan.before)
 
 
-def copies_in(record: bytes, offset: int, copies: Sequence[Copy]) -> list[Copied]:
+def copied_after(plan: Plan, returned: bytes) -> list[Copied]:
+    return _copies(returned, RETURN.size + 8 * len(plan.values_after), plan.after)
+
+
+def _values(record: bytes, offset: int, count: int) -> list[int]:
+    return list(struct.unpack_from(f"<{count}Q", record, offset))
+
+
+def _copies(record: bytes, offset: int, copies: Sequence[Copy]) -> list[Copied]:
     found = []
     for copy in copies:
         length, count = COPY.unpack_from(record, offset)
         offset += COPY.size
         found.append(Copied(length, record[offset : offset + count]))
-        offset += room_for(length, copy.limit)
+        offset += _room_for(length, copy.limit)
     return found
+
+
+def _room_for(length: int, limit: int) -> int:
+    return -(-max(0, min(length, limit)) // 8) * 8

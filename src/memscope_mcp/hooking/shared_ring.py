@@ -1,6 +1,5 @@
 """The ring buffer that `hookFunction` and plugins share."""
 
-import struct
 from bisect import bisect_left
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.hooking.hooks import Hook, Hooks, Request
 from memscope_mcp.hooking.plan import Plan
-from memscope_mcp.hooking.records import Copied, Recorded, captured_by, largest_record
+from memscope_mcp.hooking.records import Copied, Recorded, captured_by, entry_layout, largest_record, result_layout
 from memscope_mcp.hooking.ring import BURST_ROOM
 from memscope_mcp.hooking.ring_spec import RingSpec, parse_spec
 from memscope_mcp.hooking.store import Budget, Store
@@ -21,8 +20,8 @@ from memscope_mcp.values.types import byte_string
 _ENTRY_HEADER_SIZE = 80  # as 0.4.0 counts an entry
 _RECORD_OVERHEAD = 256
 _LEAST_ROOM = 64 << 10  # for calls that are under way, which do not count as entries yet
-_FIXED = struct.Struct("<16xI4xQQ8x4Q")  # of an entry's record: thread, CPU ticks, caller, and four arguments
-_RESULT = struct.Struct("<24xi")
+_FIXED = entry_layout("4Q")  # with the four arguments that every entry has
+_RESULT = result_layout("i")
 _MARKER = bytes(_FIXED.size)
 
 

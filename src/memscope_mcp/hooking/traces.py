@@ -1,6 +1,5 @@
 """Traces: hooks with typed arguments and results, whose calls gather in the server until they are read."""
 
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.hooking.hooks import Hook, Hooks, Request
 from memscope_mcp.hooking.plan import Argument, Plan, Result, String
-from memscope_mcp.hooking.records import RETURN, Copied, Recorded, copies_in
+from memscope_mcp.hooking.records import Copied, Recorded, copied_after, copied_before, entry_layout, result_layout
 from memscope_mcp.hooking.ring import BURST_ROOM, Ring
 from memscope_mcp.hooking.store import Budget, Store
 from memscope_mcp.session.lease import Lease
@@ -35,35 +34,31 @@ class Trace:
     reported_drops: int = 0
 
     def rows(self, calls: list[Recorded], describe: Callable[[int], str]) -> Columns:
-        layout = struct.Struct("<16xI12xQ8x" + "".join(map(register_format, self.arguments)))  # thread, caller
+        layout = entry_layout("".join(map(register_format, self.arguments)))
         fixed = [layout.unpack_from(call.entered) for call in calls]
-        callers = [row[1] for row in fixed]
+        callers = [row[2] for row in fixed]
         places = {caller: describe(caller) for caller in set(callers)}
-        result = (
-            struct.Struct(f"<{32 if is_floating(self.result) else 24}x{register_format(self.result)}")
-            if self.result
-            else None
-        )
+        result = self.result and result_layout(register_format(self.result), is_floating=is_floating(self.result))
         values: dict[str, list[Any]] = {
             "sequence": [call.sequence for call in calls],
             "tid": [row[0] for row in fixed],
             "caller": callers,
             "at": list(map(places.get, callers)),
-            "args": [list(row[2:]) for row in fixed],
+            "args": [list(row[3:]) for row in fixed],
             "result": [result.unpack_from(call.returned)[0] if result and call.returned else None for call in calls],
             "no_result": [call.no_result for call in calls],
             "incomplete": [None] * len(calls),
         }
         for index, call in enumerate(calls) if self.plan.before or self.plan.after else ():
             problems: list[str] = []
-            arguments, texts = values["args"][index], copies_in(call.entered, layout.size, self.plan.before)
+            arguments, texts = values["args"][index], copied_before(self.plan, call.entered)
             for position, kind in enumerate(self.arguments):
                 if isinstance(kind, Text):
                     arguments[position] = self._text(
                         kind, arguments[position], texts.pop(0), problems, f"argument {position + 1}"
                     )
             if isinstance(self.result, Text) and call.returned:
-                (text,) = copies_in(call.returned, RETURN.size, self.plan.after)
+                (text,) = copied_after(self.plan, call.returned)
                 values["result"][index] = self._text(self.result, values["result"][index], text, problems, "the result")
             values["incomplete"][index] = problems or None
         return Columns(len(calls), values)
