@@ -143,6 +143,15 @@ def test_a_new_thread_with_the_id_of_one_that_has_ended_is_stopped():
         assert win32.suspensions == {4: 1, 8: 1}
 
 
+def test_plugins_too_stop_a_new_thread_with_an_old_id_but_leave_out_one_that_refuses():
+    win32 = FakeWin32(4, 8, 12)
+    win32.refusals["OpenThread", 4] = [api.ERROR_INVALID_PARAMETER]
+    win32.refusals["SuspendThread", 12] = [api.ERROR_ACCESS_DENIED] * 10
+    suspended = WindowsThreads(win32).suspend_all(FakeTarget(win32))
+    assert sorted(thread.tid for thread in suspended) == sorted(win32.open_threads) == [4, 8]
+    assert win32.suspensions == {4: 1, 8: 1, 12: 0}
+
+
 def test_an_ended_thread_that_stays_listed_holds_nothing_up():
     win32 = FakeWin32(4, 8)
     win32.refusals["OpenThread", 4] = [api.ERROR_INVALID_PARAMETER] * 5

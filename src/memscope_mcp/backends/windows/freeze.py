@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from memscope_mcp.backends.windows.guardian import MAX_THREADS, Guardian
-from memscope_mcp.backends.windows.threads import RIP_OFFSET, DebugRegisters, WindowsThreads
+from memscope_mcp.backends.windows.threads import RIP_OFFSET, DebugRegisters, WindowsThreads, still_running
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.target import SuspendedThread, Target, read_prefix
 
@@ -63,19 +63,16 @@ class FrozenThread:
 
 @contextmanager
 def frozen(threads: WindowsThreads, target: Target, guardian: Guardian | None) -> Iterator[list[FrozenThread]]:
-    """Lists threads until nothing changes. Raises OSError if one that cannot be stopped does not go away."""
+    """Raises OSError if a thread that cannot be stopped does not go away."""
     pid = target.identity.process.pid
     settled = {guardian.tid} if guardian else set()
-    tried: set[int] = set()  # one that had ended is tried again if listed, since its id may be a new thread's by then
     first_refusals: dict[int, float] = {}
     stopped: list[FrozenThread] = []
     with ExitStack() as stack:
-        is_changing = True
-        while is_changing:
-            running = [thread.tid for thread in target.threads() if thread.tid not in settled]
-            is_changing = not tried.issuperset(running)
-            tried.update(running)
-            for tid in running:
+        may_have_missed_one = True
+        while may_have_missed_one:
+            may_have_missed_one = False
+            for tid in still_running(target, settled):
                 if len(stopped) == MAX_THREADS:
                     raise OSError(f"the target has more than {MAX_THREADS} threads")
                 try:
@@ -88,10 +85,9 @@ def frozen(threads: WindowsThreads, target: Target, guardian: Guardian | None) -
                             stopped.append(FrozenThread(threads, target, thread))
                             stack.push(attempt.pop_all())
                             settled.add(tid)
-                            is_changing = True
                 except OSError:  # a thread that is ending refuses too, for as long as it waits for a processor or I/O
                     if time.monotonic() - first_refusals.setdefault(tid, time.monotonic()) > _REFUSAL_SECONDS:
                         raise
-                    is_changing = True
+                    may_have_missed_one = True
                     time.sleep(0.001)
         yield stopped

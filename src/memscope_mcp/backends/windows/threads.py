@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -23,6 +23,21 @@ class DebugRegisters(NamedTuple):
     control: int  # Dr7
 
 
+def still_running(target: Target, stopped: Collection[int]) -> Iterator[int]:
+    """The ids that are not in `stopped`, to which the caller adds as it goes.
+
+    It lists threads until nothing changes, since one may start another before it is stopped. An id whose thread had
+    ended comes again if it is listed again, since it may be a new thread's by then.
+    """
+    tried: set[int] = set()
+    while True:
+        count, running = len(stopped), [thread.tid for thread in target.threads() if thread.tid not in stopped]
+        yield from running
+        if len(stopped) == count and tried.issuperset(running):
+            return
+        tried.update(running)
+
+
 class WindowsThreads:
     def __init__(self, win32: Win32) -> None:
         self._win32 = win32
@@ -41,17 +56,14 @@ class WindowsThreads:
         return bool(self._win32.CloseHandle(handle))
 
     def suspend_all(self, target: Target) -> list[SuspendedThread]:
-        """Lists threads until no new one appears, since one may start another before it is stopped."""
-        tried: set[int] = set()
-        threads = []
-        while fresh := [thread.tid for thread in target.threads() if thread.tid not in tried]:
-            tried.update(fresh)
-            for tid in fresh:
-                with suppress(OSError):
-                    if thread := self.suspend(tid, target.identity.process.pid):
-                        threads.append(thread)
-                        self._context(thread.handle)  # SuspendThread only asks; this waits until it has stopped
-        return threads
+        """Leaves out those that refuse, where `frozen` waits for them."""
+        threads: dict[int, SuspendedThread] = {}
+        for tid in still_running(target, threads):
+            with suppress(OSError):
+                if thread := self.suspend(tid, target.identity.process.pid):
+                    threads[tid] = thread
+                    self._context(thread.handle)  # SuspendThread only asks; this waits until it has stopped
+        return list(threads.values())
 
     def resume(self, threads: Iterable[SuspendedThread]) -> None:
         for thread in threads:
