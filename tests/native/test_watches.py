@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.child import ENGINE, WINDOWS, Child
+from memscope_mcp.x64.assembler import assemble
+from tests.support.child import ENGINE, PAGE, WINDOWS, Child
 from tests.support.raw import RawServer
 from tests.support.workloads import FIRST_ARGUMENT, Workloads, events
 
@@ -57,6 +58,21 @@ def test_the_instruction_that_made_the_access(server, child, work, source, on, v
     (row,) = events(server, watch)
     assert (row["address"], row["value"]) == (labels["here"], value)
     assert row["registers"]["rdx"] == (watched if on == "write" else 0)
+
+
+@pytest.mark.parametrize(
+    ("first", "page_before"),
+    [("mov eax, [{}]", "rw"), ("mov eax, [{}]", "rx"), ("lock inc qword [{}]", "rw")],
+)
+def test_the_first_instruction_after_a_page_of_zeros(server, child, work, first, page_before):
+    """Zeros decode in pairs, so decoding that begins among them never falls into step."""
+    block, watched = child.map(2 * PAGE), child.map()
+    child.poke(entry := block + PAGE, assemble(f"{first.format(FIRST_ARGUMENT)}\nret", entry).code)
+    child.protect(block, page_before)
+    child.protect(entry, "rx")
+    watch = server.lua(f"return watchMemory({watched}, 4, 'access')")
+    work.run(entry, watched)
+    assert [row.get("address") for row in events(server, watch)] == [entry]
 
 
 def test_writers_in_quick_succession_keep_their_own_values(server, child, work):

@@ -12,7 +12,7 @@ from iced_x86 import Decoder
 from memscope_mcp.hooking import ring
 from memscope_mcp.hooking.ring import Ring
 from memscope_mcp.x64.assembler import assemble
-from memscope_mcp.x64.flow import possible_branches
+from memscope_mcp.x64.flow import possible_branches, reaching
 from tests.support.child import WINDOWS, WORKLOADS
 from tests.support.fake_target import FakeTarget
 from tests.support.marks import needs_x64
@@ -86,3 +86,12 @@ def test_the_ring_gives_each_record_once_whenever_its_writer_finishes(seed):
             read += [record for records in reader.read() for record in records.as_bytes()]
             assert sorted(read) == sorted(written) if number % 10 == 9 else len(read) == len(written)
     assert len(read) > 2000
+
+
+@pytest.mark.parametrize("ending", [b"", b"\x48\xb8", b"\x06\x90"], ids=["whole", "cut", "invalid"])
+def test_the_instruction_over_each_byte_of_long_code(ending):
+    lines = random.Random(1).choices(["nop", "mov rax, 0x1122334455667788", "mov [rbx+8*rcx-4], r8d"], k=500)
+    code = assemble("\n".join(lines), 0).code
+    expected = [row.ip for row in Decoder(64, code) for _ in range(row.len)] + [None] * 4
+    found = (reaching(lambda at, size: (code + ending)[at : at + size], 0, address) for address in range(len(expected)))
+    assert [row.ip if row else None for row in found] == expected

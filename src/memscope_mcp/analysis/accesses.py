@@ -54,8 +54,8 @@ class Accesses:
     def _suspects(self, access: Access) -> Iterator[iced.Instruction]:
         went_on = access.registers["rip"]
         has_jumped = self._reads and int.from_bytes(access.value, "little") == went_on
-        before = None if has_jumped else self._code.instruction_over(went_on - 1)
-        if before and before.next_ip == went_on and before.flow_control == iced.FlowControl.NEXT:
+        before = None if has_jumped else self._code.instruction_before(went_on)
+        if before and before.flow_control == iced.FlowControl.NEXT:
             yield before
         here = next(flow.decode(self._code.read, went_on))
         if here.is_string_instruction and (here.has_rep_prefix or here.has_repne_prefix):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from memscope_mcp.session.pages import region_at
 from memscope_mcp.session.symbols import Symbols
 from memscope_mcp.target import PAGE_SIZE, cached
 from memscope_mcp.x64 import flow, iced
@@ -23,34 +24,48 @@ class Code:
         """The one that the byte at `address` is a part of."""
         return next((instruction for _, instruction in self.instructions_over([address])), None)
 
+    def instruction_before(self, boundary: int) -> iced.Instruction | None:
+        """The one that ends at `boundary`, where an instruction is known to begin."""
+        last = boundary - 1
+        if (found := self.instruction_over(last)) and found.next_ip == boundary:
+            return found
+        if self.symbols.boundary_before(last) is not None:
+            return None
+        # The vote was lost, as it can be after zeros. Those who were in step still count, if they all agree.
+        in_step = {guess.ip: guess for guess in self._guesses(last) if guess.next_ip == boundary}
+        return in_step.popitem()[1] if len(in_step) == 1 else None
+
     def instructions_over(self, addresses: Iterable[int]) -> Iterator[tuple[int, iced.Instruction]]:
-        """The same for rising addresses. Each function is decoded once, from its start."""
-        stream: Iterator[iced.Instruction] = iter(())
+        """`instruction_over` for rising addresses. Each function is decoded once, from its start."""
         current: iced.Instruction | None = None
         for address in addresses:
             if not current or address >= current.next_ip:
                 start = self.symbols.boundary_before(address)
-                if start is not None and (not current or current.ip < start):
-                    stream = flow.decode(self.read, start)
-                current = None if start is None else _reaching(stream, address)
+                if start is not None and current and current.ip >= start:
+                    start = current.next_ip
+                current = None if start is None else flow.reaching(self.read, start, address)
             if found := current or self._by_vote(address):
                 yield address, found
 
     def _by_vote(self, address: int) -> iced.Instruction | None:
+        guesses = self._guesses(address)
+        votes = Counter(guess.ip for guess in guesses)
+        return max(guesses, key=lambda guess: votes[guess.ip], default=None)
+
+    def _guesses(self, address: int) -> list[iced.Instruction]:
+        """The instruction over `address`, as decoding from each of several places before it has it."""
         if not self.read(address, 1):
-            return None
-        if not self.read(address - _RUN_UP.stop, 1):  # the memory begins with this page
-            return _reaching(flow.decode(self.read, address - address % PAGE_SIZE), address)
-        found = [_reaching(flow.decode(self.read, address - distance), address) for distance in _RUN_UP]
-        votes = Counter(instruction.ip for instruction in found if instruction)
-        return next(flow.decode(self.read, votes.most_common(1)[0][0])) if votes else None
+            return []
+        page = address - address % PAGE_SIZE
+        is_first = address - page < _RUN_UP.stop and self._code_begins_with(page)
+        starts = [page] if is_first else [address - distance for distance in _RUN_UP]
+        return [found for start in starts if (found := flow.reaching(self.read, start, address))]
 
-
-def _reaching(stream: Iterator[iced.Instruction], address: int) -> iced.Instruction | None:
-    for instruction in stream:
-        if instruction.next_ip > address:
-            return None if instruction.is_invalid else instruction
-    return None
+    def _code_begins_with(self, page: int) -> bool:
+        if not self.read(page - 1, 1):
+            return True
+        before, here = (region_at(self.symbols.images.target, place) for place in (page - 1, page))
+        return bool(before and here and here.executable and not before.executable)
 
 
 def referenced_address(instruction: iced.Instruction) -> int | None:

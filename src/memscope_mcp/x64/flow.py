@@ -31,6 +31,21 @@ def decode(read: ReadCode, address: int) -> Iterator[iced.Instruction]:
             address = instruction.next_ip
 
 
+def reaching(read: ReadCode, start: int, address: int) -> iced.Instruction | None:
+    """The instruction over `address`, if decoding from `start` gets that far. It is faster than `decode`."""
+    while True:
+        last = min(address, start + _STRETCH)
+        for instruction in iced.Decoder(64, read(start, last - start + _LONGEST_INSTRUCTION), ip=start):
+            if instruction.is_invalid:
+                return None
+            if instruction.next_ip > last:
+                break
+        else:
+            return None
+        if (start := instruction.next_ip) > address:
+            return instruction
+
+
 def ends_flow(instruction: iced.Instruction) -> bool:
     flow = iced.FlowControl
     ends = (flow.RETURN, flow.UNCONDITIONAL_BRANCH, flow.INDIRECT_BRANCH, flow.EXCEPTION)
