@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from memscope_mcp.address import hex_address
@@ -17,6 +18,7 @@ _TEXT_SHOWN = 128
 class Listing:
     def __init__(self, code: Code) -> None:
         self._code = code
+        self._name_of = cache(code.symbols.describe)  # many instructions refer to the same few places
         self._formatter = formatter = iced.Formatter(iced.FormatterSyntax.INTEL)
         formatter.hex_prefix, formatter.hex_suffix = "0x", ""
         formatter.space_after_operand_separator = True
@@ -51,7 +53,7 @@ class Listing:
         text = self._formatter.format(instruction)
         if (target := self._target(instruction)) is None:
             return text
-        return text.replace(hex_address(target), self._code.symbols.describe(target))
+        return text.replace(hex_address(target), self._name_of(target))
 
     def _target(self, instruction: iced.Instruction) -> int | None:
         if (target := referenced_address(instruction)) is not None:

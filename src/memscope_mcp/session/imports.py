@@ -1,7 +1,9 @@
 """The slots through which a module reaches others, and the stubs that jump through them."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from memscope_mcp.errors import MemscopeError
@@ -61,11 +63,12 @@ class Imports:
                         slot = jump + 6 + int.from_bytes(match[1], "little", signed=True)
                         if slot in slots and jump < first + _CHUNK:
                             before = code[max(match.start() - 5, 0) : match.start()]
-                            found += self._stub(module, jump, slot, before, match[2] or b"")
+                            if stub := self._stub(module, jump, slot, before, match[2] or b""):
+                                found.append(stub)
             self._stubs[module.base] = found
         return self._stubs[module.base]
 
-    def _stub(self, module: Module, jump: int, slot: int, before: bytes, after: bytes) -> list[Stub]:
+    def _stub(self, module: Module, jump: int, slot: int, before: bytes, after: bytes) -> Stub | None:
         """None if the jump only ends some function."""
         if self._images.is_elf(module):
             prefix = next((len(each) for each in (_ENDBR64 + b"\xf2", _ENDBR64) if before.endswith(each)), 0)
@@ -80,16 +83,19 @@ class Imports:
             function, prefix = self._images.functions(module).preceding(jump - module.base), 0
             is_inside = function is not None and module.base + function.start < jump < module.base + function.end
             is_stub = not is_inside and not before.endswith(b"\x48")  # compilers mark a tail call with REX.W
-        return [Stub(jump - prefix, prefix + 6, slot)] if is_stub else []
+        return Stub(jump - prefix, prefix + 6, slot) if is_stub else None
 
     def _definition(self, name: str, *, first_wins: bool) -> int:
         """0 if no module has it, or if it is open which one the loader will take."""
-        holders = []
+        holders = list(islice(self._exporters(name), 1 if first_wins else 2))
+        with suppress(MemscopeError):
+            if len(holders) == 1:
+                return self._images.export_address(holders[0], name)
+        return 0
+
+    def _exporters(self, name: str) -> Iterator[Module]:
+        """In load order. Later modules are not read until they are needed."""
         for module in self._images.snapshot.in_load_order:
             with suppress(MemscopeError):
                 if self._images.export_named(module, name):
-                    holders.append(module)
-        with suppress(MemscopeError):
-            if len(holders) == 1 or (holders and first_wins):
-                return self._images.export_address(holders[0], name)
-        return 0
+                    yield module

@@ -103,12 +103,13 @@ class Symbols:
         module = self.modules.find_by_address(address)
         if not module or not (code := self.images.code_around(module, address)):
             return None
-        offset, symbol = address - module.base, self.table(module).preceding(address - module.base)
+        offset = address - module.base
         function: Function | None = None
         with suppress(MemscopeError):
             function = self.images.functions(module).preceding(offset)
         if function and offset < function.end:
             return module.base + function.start
+        symbol = self.table(module).preceding(offset)
         known = module.base + max(function.end if function else -1, symbol.offset if symbol else -1)
         return known if known >= max(code.start, address - LONGEST_WALK) else None
 
