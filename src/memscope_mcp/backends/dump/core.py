@@ -33,14 +33,15 @@ STATUS = "<32xII72x27Q8x"  # NT_PRSTATUS: the thread's id, its parent's, and its
 PROCESS = "<24xII8x16s80s"  # NT_PRPSINFO: pid, parent, name, arguments
 ET_CORE, EM_X86_64, PT_LOAD, PT_NOTE, MANY_SEGMENTS = 4, 62, 1, 4, 0xFFFF
 NT_STATUS, NT_FLOATS, NT_PROCESS, NT_AUXV, NT_FILE = 1, 2, 3, 6, 0x46494C45
-PROTECTIONS = (  # by a segment's flags: 4 is read, 2 write and 1 execute
-    *(Protection.PAGE_NOACCESS, Protection.PAGE_EXECUTE, Protection.PAGE_READWRITE, Protection.PAGE_EXECUTE_READWRITE),
-    *(
-        Protection.PAGE_READONLY,
-        Protection.PAGE_EXECUTE_READ,
-        Protection.PAGE_READWRITE,
-        Protection.PAGE_EXECUTE_READWRITE,
-    ),
+_PROTECTIONS = (  # by a segment's flags: 4 is read, 2 write and 1 execute
+    Protection.PAGE_NOACCESS,
+    Protection.PAGE_EXECUTE,
+    Protection.PAGE_READWRITE,
+    Protection.PAGE_EXECUTE_READWRITE,
+    Protection.PAGE_READONLY,
+    Protection.PAGE_EXECUTE_READ,
+    Protection.PAGE_READWRITE,
+    Protection.PAGE_EXECUTE_READWRITE,
 )
 _AT_PHDR, _AT_SYSINFO_EHDR = 3, 33
 _RIP, _RSP = 2 + 16, 2 + 19  # in STATUS
@@ -71,35 +72,40 @@ def load(file: DumpFile, target: DumpTarget) -> None:
     layout = Layout(mappings, target)
     refuse_overlaps([Span(module.base, module.end_exclusive) for module in layout.modules], "modules")
     target.describe_memory(layout.regions, rest_is_free=bool(notes) or not file.is_cut)
-
-    statuses = [note.data for note in notes if note[:2] == (b"CORE", NT_STATUS)]
-    threads = [struct.unpack_from(STATUS, data) for data in statuses if len(data) >= struct.calcsize(STATUS)]
-    target.thread_list = [Thread(row[0], 0) for row in threads]
-    target.stack_list = [
-        Span(*stack[:2]) for row in threads for stack in overlapping(mappings, Span(row[_RSP], row[_RSP] + 1))
-    ]
-    headers = auxiliary.get(_AT_PHDR, 0)
-    programs = layout.windows_modules or [row for row in layout.modules if row.base <= headers < row.end_exclusive]
-    pid, parent, comm, _ = struct.unpack_from(
-        PROCESS, first.get(NT_PROCESS, b"").ljust(struct.calcsize(PROCESS), b"\0")
-    )
-    name = comm.partition(b"\0")[0].decode(errors="replace")
-    if programs and (
-        layout.windows_modules or (len(name.encode()) >= _COMM_LENGTH and programs[0].name.startswith(name[:-1]))
-    ):
-        name = programs[0].name
-    process = Process(pid, name or file.path.stem, parent, len(threads), programs[0].name if programs else None)
-    target.identity = Identity(process, programs[0].path if programs else None, 0)
+    _add_threads(target, [note.data for note in notes if note[:2] == (b"CORE", NT_STATUS)], mappings)
+    target.identity = _identity(target, layout, first.get(NT_PROCESS, b""), auxiliary.get(_AT_PHDR, 0))
     target.module_list = in_load_order(target, layout)
     target.platform = "windows" if layout.windows_modules else "linux"
-    if threads and (name := _FATAL_SIGNALS.get(int.from_bytes(statuses[0][12:14], "little"))):
-        target.dump.notes.append(f"Thread {threads[0][0]} had {name} at {hex_address(threads[0][_RIP])}.")
     if any(note.owner == b"GDB" for note in notes):
         target.dump.notes.append(
             "gdb wrote it, which hides memory that was marked not to be dumped, even from scans' gaps."
         )
     if not files:
         target.dump.notes.append("The dump does not list its files, so it has no modules.")
+
+
+def _add_threads(target: DumpTarget, statuses: list[bytes], mappings: list[Mapping]) -> None:
+    """The first is the one that had the signal, if any did."""
+    threads = [struct.unpack_from(STATUS, data) for data in statuses if len(data) >= struct.calcsize(STATUS)]
+    target.thread_list = [Thread(row[0], 0) for row in threads]
+    target.stack_list = [
+        Span(*stack[:2]) for row in threads for stack in overlapping(mappings, Span(row[_RSP], row[_RSP] + 1))
+    ]
+    if threads and (signal := _FATAL_SIGNALS.get(int.from_bytes(statuses[0][12:14], "little"))):
+        target.dump.notes.append(f"Thread {threads[0][0]} had {signal} at {hex_address(threads[0][_RIP])}.")
+
+
+def _identity(target: DumpTarget, layout: Layout, process_note: bytes, program_headers: int) -> Identity:
+    pid, parent, comm, _ = struct.unpack_from(PROCESS, process_note.ljust(struct.calcsize(PROCESS), b"\0"))
+    name = comm.partition(b"\0")[0].decode(errors="replace")
+    with_headers = [module for module in layout.modules if module.base <= program_headers < module.end_exclusive]
+    image_name = path = None
+    for program in (layout.windows_modules or with_headers)[:1]:
+        image_name, path = program.name, program.path
+        was_cut = len(name.encode()) >= _COMM_LENGTH and program.name.startswith(name[:-1])
+        if layout.windows_modules or was_cut:
+            name = program.name
+    return Identity(Process(pid, name or target.dump.path.stem, parent, len(target.thread_list), image_name), path, 0)
 
 
 def _segments(file: DumpFile) -> tuple[list[_Load], list[Note]]:
@@ -172,17 +178,8 @@ def _with_contents(target: DumpTarget, files: list[Mapping], stored: Sequence[Sp
             ]
             wanted = []
             for mapping in own:
-                address, reached = mapping.start - first.start + image.link_base, mapping.end
-                fitting = (row for row in image.loads if row.address - row.file_offset == address - mapping.file_offset)
-                flags = max(
-                    (
-                        row.flags & 7
-                        for row in fitting
-                        if row.address - PAGE_SIZE < address < row.address + row.file_size
-                    ),
-                    default=0,
-                )
-                by_start[mapping.start] = mapping._replace(protection=PROTECTIONS[flags])
+                flags, reached = _flags_of(mapping, image, first.start), mapping.end
+                by_start[mapping.start] = mapping._replace(protection=_PROTECTIONS[flags])
                 if flags and not flags & 2:
                     wanted += [
                         (part, mapping.file_offset + part.start - mapping.start)
@@ -199,6 +196,14 @@ def _with_contents(target: DumpTarget, files: list[Mapping], stored: Sequence[Sp
             f"The dump leaves out the code of {names}; put the files with the same build id beside it."
         )
     return list(by_start.values())
+
+
+def _flags_of(mapping: Mapping, image: ElfImage, base: int) -> int:
+    """Those of the segment that it maps, or 0."""
+    address = mapping.start - base + image.link_base
+    aligned = (row for row in image.loads if row.address - row.file_offset == address - mapping.file_offset)
+    covering = (row for row in aligned if row.address - PAGE_SIZE < address < row.address + row.file_size)
+    return max((row.flags & 7 for row in covering), default=0)
 
 
 def _same_file(target: DumpTarget, path: str, loaded: ElfImage) -> DumpFile | None:
@@ -218,7 +223,7 @@ def _same_file(target: DumpTarget, path: str, loaded: ElfImage) -> DumpFile | No
 def _mappings(loads: list[_Load], files: list[Mapping], vdso: int | None) -> Iterator[Mapping]:
     file_spans, load_spans = ([Span(row.start, row.end) for row in rows] for rows in (files, loads))
     for row in loads:
-        span, protection = Span(row.start, row.end), PROTECTIONS[row.flags]
+        span, protection = Span(row.start, row.end), _PROTECTIONS[row.flags]
         yield from (_part(mapping, span)._replace(protection=protection) for mapping in overlapping(files, span))
         path = VDSO.encode() if row.start == vdso else b""
         yield from (Mapping(*part, protection, False, 0, 0, path) for part in without([span], file_spans))

@@ -59,8 +59,7 @@ class Libc:
             self._syscall(_SYS_PERF_EVENT_OPEN, copy.buffer_info()[0], tid, processor, -1, _PERF_CLOSE_ON_EXEC)
         )
 
-    def control(self, descriptor: int, request: int, number: int) -> None:
-        """An ioctl whose argument is a number."""
+    def ioctl_number(self, descriptor: int, request: int, number: int) -> None:
         _check(self._ioctl(descriptor, request, number))
 
     def ioctl(self, descriptor: int, request: int, words: Sequence[int]) -> tuple[int, Sequence[int]]:

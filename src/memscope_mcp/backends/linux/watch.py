@@ -102,7 +102,7 @@ class PerfWatchpoint:
                     if owner is None:
                         self._rings.append(_map_ring(owner := event, len(processors)))
                     else:
-                        libc.control(event, _SET_OUTPUT, owner)
+                        libc.ioctl_number(event, _SET_OUTPUT, owner)
 
     def _release(self) -> None:
         while self._rings:
