@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from enum import IntEnum
 
-from memscope_mcp.analysis.code import Code
+from memscope_mcp.analysis.code import TargetCode
 from memscope_mcp.target import REGISTERS, Access
 from memscope_mcp.x64 import flow, iced
 
@@ -20,7 +20,7 @@ class _Fit(IntEnum):
 
 
 class Accesses:
-    def __init__(self, code: Code, watched: range, *, reads: bool) -> None:
+    def __init__(self, code: TargetCode, watched: range, *, reads: bool) -> None:
         self._code = code
         self._watched = watched
         self._reads = reads

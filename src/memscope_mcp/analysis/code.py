@@ -13,7 +13,7 @@ from memscope_mcp.x64 import flow, iced
 _RUN_UP = range(48, 64)  # decoding that begins anywhere falls into step within a few instructions
 
 
-class Code:
+class TargetCode:
     """A target's code without our hooks, for one operation: what it has read, it keeps."""
 
     def __init__(self, symbols: Symbols) -> None:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from memscope_mcp.address import hex_address
-from memscope_mcp.analysis.code import Code, constants, referenced_address
+from memscope_mcp.analysis.code import TargetCode, constants, referenced_address
 from memscope_mcp.analysis.text import text_at_start
 from memscope_mcp.values.types import byte_string
 from memscope_mcp.x64 import flow, iced
@@ -16,7 +16,7 @@ _TEXT_SHOWN = 128
 
 
 class Listing:
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: TargetCode) -> None:
         self._code = code
         self._name_of = cache(code.symbols.describe)  # many instructions refer to the same few places
         self._formatter = formatter = iced.Formatter(iced.FormatterSyntax.INTEL)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memscope_mcp.analysis.code import Code, constants
+from memscope_mcp.analysis.code import TargetCode, constants
 from memscope_mcp.analysis.listing import Listing
-from memscope_mcp.errors import Code as ErrorCode
-from memscope_mcp.errors import MemscopeError
+from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.scanning.pattern import MAX_PATTERN_BYTES
 from memscope_mcp.scanning.storage import Array
 from memscope_mcp.target import Module, Span, merged
@@ -28,18 +27,25 @@ class Signature(NamedTuple):
     is_masked: bool
 
 
-def sign(code: Code, module: Module, anchor: iced.Instruction, least_size: int, check: Callable[[], None]) -> Signature:
+def sign(
+    code: TargetCode, module: Module, anchor: iced.Instruction, least_size: int, check: Callable[[], None]
+) -> Signature:
     """Generated functions can differ in nothing but their callees. Then distances have to stay in the pattern."""
     for masks_distances in (True, False):
         if signature := _Signer(code, module, anchor, masks_distances, check).shortest(least_size):
             return signature
     detail = f"No pattern of up to {MAX_PATTERN_BYTES} bytes tells this code from other code in {module.name}."
-    raise MemscopeError(ErrorCode.NOT_FOUND, detail, hint="Sign a caller instead; findXrefs lists them.")
+    raise MemscopeError(Code.NOT_FOUND, detail, hint="Sign a caller instead; findXrefs lists them.")
 
 
 class _Signer:
     def __init__(
-        self, code: Code, module: Module, anchor: iced.Instruction, masks_distances: bool, check: Callable[[], None]
+        self,
+        code: TargetCode,
+        module: Module,
+        anchor: iced.Instruction,
+        masks_distances: bool,
+        check: Callable[[], None],
     ) -> None:
         self._masks_distances = masks_distances
         self._code = code

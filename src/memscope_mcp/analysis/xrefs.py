@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from memscope_mcp.analysis.code import Code, constants, referenced_address
+from memscope_mcp.analysis.code import TargetCode, constants, referenced_address
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.target import Module
 from memscope_mcp.x64 import flow, iced
@@ -23,7 +23,7 @@ class Xref(NamedTuple):
 
 
 class Xrefs:
-    def __init__(self, code: Code, check: Callable[[], None]) -> None:
+    def __init__(self, code: TargetCode, check: Callable[[], None]) -> None:
         self._code = code
         self._symbols = code.symbols
         self._check = check

@@ -9,10 +9,9 @@ from typing import Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.analysis.accesses import Accesses
-from memscope_mcp.analysis.code import Code
+from memscope_mcp.analysis.code import TargetCode
 from memscope_mcp.analysis.listing import Listing
-from memscope_mcp.errors import Code as ErrorCode
-from memscope_mcp.errors import MemscopeError
+from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.hooking.hooks import Hooks
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.target import MAX_WATCHED_INSTRUCTIONS, WATCHPOINTS, Access, Watchpoint
@@ -47,14 +46,14 @@ class Watches:
         if address % kind.size:
             largest = address & -address
             raise MemscopeError(
-                ErrorCode.INVALID_ARGUMENT,
+                Code.INVALID_ARGUMENT,
                 f"The processor watches {kind.size} bytes only at a multiple of {kind.size}, which "
                 f"{hex_address(address)} is not. Watch its first {largest} instead; any access to those counts.",
             )
         lease.read(address, kind.size)
         if len(armed := [number for number, watch in self.by_id.items() if watch.is_armed]) == WATCHPOINTS:
             detail = f"The processor has {WATCHPOINTS} watchpoints, and {', '.join(map(str, armed))} use them."
-            raise MemscopeError(ErrorCode.LIMIT_EXCEEDED, detail, hint="stopEvents(id) frees one.")
+            raise MemscopeError(Code.LIMIT_EXCEEDED, detail, hint="stopEvents(id) frees one.")
         watched = range(address, address + kind.size)
         point = control.watch(watched, self._attachment.libraries, reads=reads)
         self.by_id[number := self._hooks.take_id()] = Watch(watched, reads, kind, point)
@@ -90,7 +89,7 @@ class Watches:
             return
         with suppress(MemscopeError):
             self._attachment.libraries.refresh()
-        code = Code(self._attachment.libraries.symbols)
+        code = TargetCode(self._attachment.libraries.symbols)
         finder, listing = Accesses(code, watch.watched, reads=watch.reads), Listing(code)
         for access in accesses:
             row = self._row(watch, access, code, finder, listing)
@@ -102,7 +101,9 @@ class Watches:
             newest = row if access.moment >= moment else before
             watch.waiting[place] = (max(moment, access.moment), {**newest, "count": before["count"] + access.total})
 
-    def _row(self, watch: Watch, access: Access, code: Code, finder: Accesses, listing: Listing) -> dict[str, Any]:
+    def _row(
+        self, watch: Watch, access: Access, code: TargetCode, finder: Accesses, listing: Listing
+    ) -> dict[str, Any]:
         value, is_later = access.value, access.value_is_later
         row: dict[str, Any] = {"after": code.symbols.describe(access.registers["rip"]), "note": _UNKNOWN}
         with suppress(MemscopeError):

@@ -25,7 +25,7 @@ class Instructions(Functions):
     def disassemble(self, address: Address, count: Integer | None = None) -> list[dict[str, Any]]:
         """Instructions in Intel syntax, without our hooks: rows {address, at, bytes, text}, and target and string for
         what one refers to. Without a count, the rest of the function, up to 100."""
-        from memscope_mcp.analysis.code import Code as TargetCode
+        from memscope_mcp.analysis.code import TargetCode
         from memscope_mcp.analysis.listing import Listing
 
         with self.session.lease() as lease:
@@ -58,7 +58,7 @@ class Instructions(Functions):
         {address, at, kind, text}, with via for an import slot or a stub. kind is "call", "jump" or "data". options:
         modules (a list), kind, size (to include that many bytes), offset, limit (1000). For pointers in data, such as a
         vtable's, use scanPointer."""
-        from memscope_mcp.analysis.code import Code as TargetCode
+        from memscope_mcp.analysis.code import TargetCode
         from memscope_mcp.analysis.listing import Listing
         from memscope_mcp.analysis.xrefs import Xrefs
 
@@ -102,7 +102,7 @@ class Instructions(Functions):
         that it survives a rebuild. Gives {pattern, offset, module, portable}: the address is the hit plus offset, and
         portable is false if the function alone was not enough. A greater options.min_length makes a second hit in a
         later build less likely."""
-        from memscope_mcp.analysis.code import Code as TargetCode
+        from memscope_mcp.analysis.code import TargetCode
         from memscope_mcp.analysis.signature import sign
 
         least_size = option_fields(options, "min_length").integer("min_length", 1, 1, 256)
