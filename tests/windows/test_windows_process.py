@@ -1,6 +1,10 @@
 import shutil
 import sys
+import time
+from contextlib import closing
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
 
 import pefile
 
@@ -9,8 +13,8 @@ from memscope_mcp.backends.windows.api import Win32
 from memscope_mcp.backends.windows.handle import READ_ACCESS, ProcessHandle
 from memscope_mcp.backends.windows.peb import Peb
 from memscope_mcp.errors import MemscopeError
-from memscope_mcp.target import PAGE_GUARD
-from tests.support.child import LIBRARY, PAGE, copy_as
+from memscope_mcp.target import PAGE_GUARD, Span
+from tests.support.child import LIBRARY, MIB, PAGE, Child, copy_as
 from tests.support.client import span
 from tests.support.foreign_code import ForeignCode
 from tests.support.workloads import Workloads, events
@@ -91,6 +95,25 @@ def test_no_tool_spends_a_guard_page(server, child):
     server.fails("READ_ERROR", "read", address=block + PAGE, type_name="byte")
     server.fails("WRITE_ERROR", "write", address=block + PAGE, value=1, type_name="byte")
     assert child.do("protection", block + PAGE) & PAGE_GUARD
+
+
+def test_a_call_that_wine_runs_in_the_target_returns_when_it_is_killed(host):
+    """Made directly, about one such query in five never returns."""
+
+    def query_until_refused(target, block):
+        try:
+            while True:
+                list(target.regions([Span(block, block + 256 * MIB)]))
+        except MemscopeError as refusal:
+            errors.put(refusal.error)
+
+    errors = SimpleQueue()
+    for _ in range(10):
+        with Child() as child, closing(host.open(child.pid, writable=False)) as target:
+            Thread(target=query_until_refused, args=(target, child.repeat(b"\1", 256 * MIB)), daemon=True).start()
+            time.sleep(0.05)
+            child.kill()
+            assert errors.get(timeout=30) == "TARGET_EXITED"
 
 
 def test_services(shared_server, host):

@@ -86,7 +86,7 @@ class Collector:
             with self.lock:
                 is_busy = (self._pass(_BACKGROUND_BYTES) or 0) > _BUSY_BYTES
                 sites, self._new_sites = self._new_sites, []
-            self._learn(sites)  # without the lock, since reading modules takes long, and under Wine can hang
+            self._learn(sites)  # without the lock, since reading modules takes long
             pause = _BUSY_SECONDS if is_busy else min(2 * pause, _IDLE_SECONDS)
 
     def _pass(self, most: int | None = None) -> int | None:

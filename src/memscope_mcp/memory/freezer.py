@@ -16,7 +16,6 @@ from memscope_mcp.target import read_prefix
 MAX_FREEZES = 256
 _PERIOD_SECONDS = 0.01
 _REST_FACTOR = 4  # slow rounds take a fifth of the time at most
-_PATIENCE_SECONDS = 1.0
 _PLACES_KEPT = 1024
 
 
@@ -60,11 +59,7 @@ class Freeze:
 
 
 class Freezer:
-    """The freezes of one attachment.
-
-    Its thread holds no lease, since under Wine a query can hang for ever on a process that is being killed, and
-    detaching would wait for it. It is stopped before the attachment closes instead.
-    """
+    """The freezes of one attachment. Its thread holds no lease: it is stopped before the attachment closes."""
 
     def __init__(self, session: DebugSession, lease: Lease) -> None:
         self.freezes: list[Freeze] = []
@@ -76,13 +71,8 @@ class Freezer:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """The other methods need this."""
-        while not (is_held := self._lock.acquire(timeout=_PATIENCE_SECONDS)) and self._target.alive():
-            pass
-        try:
+        with self._lock:
             yield
-        finally:
-            if is_held:
-                self._lock.release()
 
     def add(self, lease: Lease, freeze: Freeze) -> None:
         """It takes the place of any that it overlaps."""

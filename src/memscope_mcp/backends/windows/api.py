@@ -10,6 +10,9 @@ from ctypes import c_void_p as PTR  # noqa: N812
 from ctypes import c_wchar, c_wchar_p
 from typing import Any
 
+if sys.platform == "win32":
+    from memscope_mcp.backends.windows.wine_relay import relay_calls
+
 ERROR_INVALID_FUNCTION = 1
 ERROR_ACCESS_DENIED = 5
 ERROR_NO_MORE_FILES = 18
@@ -18,6 +21,7 @@ ERROR_NOT_SUPPORTED = 50
 ERROR_INVALID_PARAMETER = 87
 ERROR_MORE_DATA = 234
 ERROR_PARTIAL_COPY = 299
+WAIT_TIMEOUT = 258
 STILL_ACTIVE = 259
 INVALID_HANDLE = (1 << 64) - 1
 
@@ -153,6 +157,7 @@ class Win32:
                     function = getattr(library, name)
                     function.restype, function.argtypes = result, arguments
                     setattr(self, name, function)
+            relay_calls(self, has_ended=lambda process: self.WaitForSingleObject(process, 0) != WAIT_TIMEOUT)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{name} has no prototype")

@@ -75,7 +75,6 @@ class WindowsControl:
         self._target.expect_changes()
 
     def read_back(self, address: int, size: int) -> bytes:
-        # Without VirtualQueryEx, which under Wine never returns if the process is killed meanwhile.
         if self._handle.read_into(address, buffer := memoryview(bytearray(size))):
             return bytes(buffer)
         if not self._handle.running(EXIT_GRACE_MS):

@@ -13,7 +13,6 @@ QUERY_LIMITED = 0x1000
 READ_ACCESS = 0x100000 | 0x400 | 0x10  # SYNCHRONIZE, QUERY_INFORMATION, VM_READ
 WRITE_ACCESS = READ_ACCESS | 0x20 | 0x8 | 0x2 | 0x40  # VM_WRITE, VM_OPERATION, CREATE_THREAD, DUP_HANDLE
 EXIT_GRACE_MS = 100  # a process refuses requests a moment before it counts as ended
-_WAIT_TIMEOUT = 258
 _USER_SHADOW_STACK_POLICY = 15
 _DUPLICATE_CLOSE_SOURCE = 1
 
@@ -50,7 +49,7 @@ class ProcessHandle:
         code = c_uint32()
         if not self.win32.GetExitCodeProcess(self.value, byref(code)) or code.value != STILL_ACTIVE:
             return False
-        return bool(self.win32.WaitForSingleObject(self.value, wait_ms) == _WAIT_TIMEOUT)
+        return bool(self.win32.WaitForSingleObject(self.value, wait_ms) == api.WAIT_TIMEOUT)
 
     def image_path(self) -> str | None:
         path, length = ctypes.create_unicode_buffer(32768), c_uint32(32768)

@@ -1,0 +1,95 @@
+"""Keeps the server from hanging under Wine, which has the target itself carry out some calls.
+
+If the target is killed in the middle of one, the call never returns and cannot be interrupted. So they are made on a
+thread that can be left behind. Windows needs none of this.
+"""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable
+from ctypes import byref, c_uint32
+from functools import partial
+from typing import Any
+
+assert sys.platform == "win32"
+
+# Each takes the process first, and fails with 0.
+_RUN_IN_TARGET = (
+    "CreateRemoteThread",
+    "DuplicateHandle",
+    "VirtualAllocEx",
+    "VirtualFreeEx",
+    "VirtualProtectEx",
+    "VirtualQueryEx",
+)
+_ERROR_ACCESS_DENIED = 5  # what they say of a process that has ended
+_CHECK_MS, _INFINITE = 500, -1
+_IDLE, _BUSY = 0, 1
+
+
+class _Worker:
+    """It is handed calls with WaitOnAddress: Python's locks go through wineserver, and would triple their cost."""
+
+    def __init__(self) -> None:
+        self.call: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
+        self.outcome: tuple[Any, int] | Exception = (0, 0)
+        self._is_abandoned = False
+        self._state = c_uint32(_IDLE)
+        self._kernelbase = ctypes.WinDLL("kernelbase")
+        threading.Thread(target=self._serve, name="wine-relay", daemon=True).start()
+
+    def enter(self, state: int) -> None:
+        self._state.value = state
+        self._kernelbase.WakeByAddressAll(byref(self._state))
+
+    def leaves(self, state: int, within_ms: int) -> bool:
+        self._kernelbase.WaitOnAddress(byref(self._state), byref(c_uint32(state)), ctypes.c_size_t(4), within_ms)
+        return self._state.value != state
+
+    def abandon(self) -> None:
+        """Its thread ends, unless it is stuck."""
+        self.call, self._is_abandoned = None, True
+        self.enter(_BUSY)
+
+    def _serve(self) -> None:
+        while not self._is_abandoned:
+            if self.leaves(_IDLE, _INFINITE) and (call := self.call):
+                function, arguments = call
+                try:
+                    self.outcome = (function(*arguments), ctypes.get_last_error())
+                except Exception as error:  # noqa: BLE001 - the caller raises it
+                    self.outcome = error
+                self.enter(_IDLE)
+
+
+class _Relay:
+    def __init__(self, has_ended: Callable[[Any], bool]) -> None:
+        self._has_ended = has_ended
+        self._turn = threading.Lock()
+        self._worker: _Worker | None = None
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self._turn:
+            worker = self._worker = self._worker or _Worker()
+            worker.call = (function, arguments)
+            worker.enter(_BUSY)
+            while not worker.leaves(_BUSY, _CHECK_MS):
+                if self._has_ended(arguments[0]):
+                    worker.abandon()
+                    self._worker = None
+                    ctypes.set_last_error(_ERROR_ACCESS_DENIED)
+                    return 0
+            outcome = worker.outcome
+        if isinstance(outcome, Exception):
+            raise outcome
+        ctypes.set_last_error(outcome[1])
+        return outcome[0]
+
+
+def relay_calls(win32: Any, has_ended: Callable[[Any], bool]) -> None:
+    """Changes nothing outside Wine."""
+    if hasattr(ctypes.WinDLL("ntdll"), "wine_get_version"):
+        relay = _Relay(has_ended)
+        for name in _RUN_IN_TARGET:
+            setattr(win32, name, partial(relay.call, getattr(win32, name)))
