@@ -82,6 +82,6 @@ def test_a_loop_gives_up_on_what_is_everywhere_and_names_it(text):
 
 
 def test_numpy_does_it_all_where_new_code_is_forbidden():
-    matcher = Matcher([parse_pattern("D3 ?? 77")], 1, lambda _code: None, 4)
+    matcher = Matcher([parse_pattern("D3 ?? 77")], 1, lambda _code: None, 4, lambda: None)
     assert list(matcher.find(memoryview(bytearray(b"\0\xd3\x9a\x77")), 0, 4, {0: 9})) == [(0, [1])]
     assert matcher.strategy_counts == {"anchor": 1}

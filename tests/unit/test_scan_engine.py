@@ -149,6 +149,34 @@ def test_memory_that_cannot_be_described_is_a_gap(pool):
     assert (finding.count, finding.first_gap) == (PAGE, BASE + PAGE)
 
 
+def test_a_page_that_is_unreadable_only_while_a_match_reaches_into_it_is_a_gap(pool):
+    class Flickering(FakeTarget):
+        def read_into(self, address, buffer):
+            count = super().read_into(address, buffer)
+            self.bad_pages.clear()
+            return count
+
+    marker = bytes.fromhex("d1a793e5b62c9fa8")
+    target = Flickering(BASE, bytes(PAGE - 6) + marker + bytes(98) + marker + bytes(PAGE), bad_pages=[BASE // PAGE + 1])
+    query = Query([Pattern.exact(marker)], 1, True)
+    (finding,) = run(pool, target, [Span(0, 1 << 47)], query, chunk_size=PAGE - 4, load=None).tally.findings
+    assert (finding.addresses, finding.first_gap) == ([BASE + PAGE + 100], BASE + PAGE)
+
+
+def test_a_slow_chunk_is_left_as_soon_as_the_scan_must_stop(pool):
+    class Cancelling(FakeTarget):
+        def read_into(self, address, buffer):
+            token.cancel()
+            return super().read_into(address, buffer)
+
+    token, target = Token(), Cancelling(BASE, b"\xab\xcd" * PAGE)
+    workers = Workers(pool, 0, BufferPool(2 * PAGE), load_routine)
+    plan = Plan(target, [Span(0, 1 << 47)], lambda row: row.readable)
+    scan = Pass(target, plan, Query([Pattern.exact(b"\xab\xcd")], 100_000, False), workers, token)
+    scan.run()
+    assert (scan.termination, scan.tally.bytes_examined) == ("cancelled", 0)
+
+
 def test_a_reader_that_breaks_down_keeps_what_came_before(pool):
     class Breaking(FakeTarget):
         def read_into(self, address, buffer):

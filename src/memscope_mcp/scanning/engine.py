@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future, wait
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
@@ -43,12 +43,16 @@ class Workers(NamedTuple):
     load_routine: RoutineLoader | None = None
 
 
+class _StoppedError(Exception):
+    """Leaves a chunk halfway, since many long, frequent patterns can take seconds for one."""
+
+
 class Pass:
     """After `run`: `tally` holds what was found, and `termination` says why any pattern still lacks hits."""
 
     def __init__(self, target: Target, plan: Plan, query: Query, workers: Workers, token: Token) -> None:
         self.plan = plan
-        self.tally = Tally(len(query.patterns), query.wanted)
+        self.tally = Tally([pattern.size for pattern in query.patterns], query.wanted)
         self.termination: str = EXHAUSTED
         self.cause: str | None = None
         self.counters: Counter[str] = Counter()
@@ -80,7 +84,10 @@ class Pass:
         from memscope_mcp.scanning.matching.matcher import Matcher
 
         with self._workers.buffers.borrow() as buffer:
-            matcher = Matcher(self._query.patterns, self._query.alignment, self._workers.load_routine, len(buffer))
+            query = self._query
+            matcher = Matcher(
+                query.patterns, query.alignment, self._workers.load_routine, len(buffer), self._checkpoint
+            )
             self._take_chunks(ChunkReader(self._target, buffer), matcher)
 
     def _take_chunks(self, reader: ChunkReader, matcher: "Matcher") -> None:
@@ -129,29 +136,30 @@ class Pass:
         while run:
             judge = matcher.judge(self.tally.remaining)
             if cleared := reader.skim([chunk for _, chunk in run], judge) if judge else 0:
-                done += ((number, [PieceResult({}, chunk.stop - chunk.start, None)]) for number, chunk in run[:cleared])
+                done += ((number, [PieceResult({}, chunk.stop - chunk.start)]) for number, chunk in run[:cleared])
                 run, skimmed = run[cleared:], True
                 matcher.strategy_counts["regex"] += cleared
-            if not run or (results := self._search(run[0][1], reader, matcher)) is None:
-                break
-            done.append((run.pop(0)[0], results))
+            if run:
+                number, chunk = run.pop(0)
+                try:
+                    done.append((number, list(self._search(chunk, reader, matcher))))
+                except _StoppedError:
+                    break
         return done, skimmed
 
-    def _search(self, chunk: Chunk, reader: ChunkReader, matcher: "Matcher") -> list[PieceResult] | None:
-        """None if the pass was stopped halfway through the chunk."""
-        results = []
+    def _search(self, chunk: Chunk, reader: ChunkReader, matcher: "Matcher") -> Iterator[PieceResult]:
         for address, data, gap_follows in reader.pieces(chunk):
             owned = min(len(data), chunk.stop - address)
-            hits = {}
-            for index, offsets in matcher.find(data, address, owned, self.tally.remaining):
-                if self._must_stop():  # many long, frequent patterns can take seconds for one chunk
-                    return None
-                if offsets:
-                    kept = [address + offset for offset in offsets] if self._query.keep_addresses else []
-                    hits[index] = (len(offsets), kept)
-            # A gap in the overlap is the next chunk's to report, after any hits that it has before the gap.
-            results.append(PieceResult(hits, owned, address + owned if gap_follows and len(data) <= owned else None))
-        return results
+            hits = {
+                index: (len(offsets), [address + offset for offset in offsets] if self._query.keep_addresses else [])
+                for index, offsets in matcher.find(data, address, owned, self.tally.remaining)
+                if offsets
+            }
+            yield PieceResult(hits, owned, address + len(data) if gap_follows else None, len(data) - owned)
+
+    def _checkpoint(self) -> None:
+        if self._must_stop():
+            raise _StoppedError
 
     def _must_stop(self) -> bool:
         if reason := self._token.stop_reason():

@@ -1,5 +1,6 @@
 """Puts the results of chunks together in address order, however the threads finish."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,17 +22,19 @@ class Finding:
 class PieceResult(NamedTuple):
     hits: dict[int, tuple[int, list[int]]]  # by pattern: the count, and the addresses if they are kept
     examined: int
-    gap: int | None  # unreadable memory right after the piece
+    gap: int | None = None  # unreadable memory right after what was read
+    read_ahead: int = 0  # bytes read beyond those examined, into the next chunk
 
 
 class Tally:
-    def __init__(self, pattern_count: int, wanted: int) -> None:
-        self.findings = [Finding(wanted) for _ in range(pattern_count)]
+    def __init__(self, pattern_sizes: Sequence[int], wanted: int) -> None:
+        self.findings = [Finding(wanted) for _ in pattern_sizes]
         # Replaced and never changed, so that threads can read it without the lock.
-        self.remaining = dict.fromkeys(range(pattern_count), wanted)
+        self.remaining = dict.fromkeys(range(len(pattern_sizes)), wanted)
         self.first_gap: int | None = None
         self.bytes_examined = 0
         self.chunks_counted = 0
+        self._sizes = pattern_sizes
         self._waiting: dict[int, list[PieceResult]] = {}
 
     def add(self, chunk_number: int, results: list[PieceResult]) -> None:
@@ -55,7 +58,8 @@ class Tally:
                 for index, finding in enumerate(self.findings)
                 if not finding.satisfied
             }
-        if result.gap is not None and self.first_gap is None and self.remaining:
-            self.first_gap = result.gap
-            for index in self.remaining:
+        for index in self.remaining if result.gap is not None else ():
+            # If the gap cut off no match from this chunk, the next reports it, after any hits that it has before it.
+            if self.findings[index].first_gap is None and result.read_ahead < max(1, self._sizes[index] - 1):
                 self.findings[index].first_gap = result.gap
+                self.first_gap = result.gap if self.first_gap is None else self.first_gap

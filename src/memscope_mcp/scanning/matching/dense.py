@@ -1,5 +1,7 @@
 """Matches with NumPy, whose cost does not grow with the number of hits."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,12 +12,15 @@ _BLOCK = 256 << 10  # bounds the temporary arrays, and keeps them in the cache
 _FEW_LEFT = 64  # once fewer than one start in this many is left, indexing beats comparing them all
 
 
-def find_dense(pattern: Pattern, data: memoryview, starts: range, most: int) -> list[int]:
+def find_dense(
+    pattern: Pattern, data: memoryview, starts: range, most: int, checkpoint: Callable[[], None]
+) -> list[int]:
     """The first `most` of `starts` at which `pattern` matches. It must fit in `data` from each of them."""
     memory = np.frombuffer(data, np.uint8)
     per_block = _BLOCK // starts.step + 1
     hits: list[int] = []
     for index in range(0, len(starts), per_block):
+        checkpoint()
         hits += _find_in_block(pattern, memory, starts[index : index + per_block], most - len(hits))
         if len(hits) == most:
             break

@@ -1,7 +1,7 @@
 """Finds patterns in a buffer: the rare ones with the kernels, and each frequent one with NumPy."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from memscope_mcp.scanning.matching.dense import find_dense
 from memscope_mcp.scanning.matching.kernels import can_run_kernels
@@ -14,9 +14,17 @@ _BUFFERS_BEFORE_RETRY = 32
 
 
 class Matcher:
-    """For one thread. Where the kernels cannot run, NumPy does it all."""
+    """For one thread. Where the kernels cannot run, NumPy does it all. `checkpoint` may raise to end a search."""
 
-    def __init__(self, patterns: Sequence[Pattern], alignment: int, load: RoutineLoader | None, capacity: int) -> None:
+    def __init__(
+        self,
+        patterns: Sequence[Pattern],
+        alignment: int,
+        load: RoutineLoader | None,
+        capacity: int,
+        checkpoint: Callable[[], None],
+    ) -> None:
+        self._checkpoint = checkpoint
         self._capacity = capacity
         self._patterns = patterns
         self._alignment = alignment
@@ -42,7 +50,7 @@ class Matcher:
             starts = range(-address % self._alignment, min(owned, len(data) - pattern.size + 1), self._alignment)
             if index in self._unsieved:
                 self.strategy_counts["anchor" if any(pattern.masks) else "all_wildcard"] += 1
-                yield index, find_dense(pattern, data, starts, wanted[index])
+                yield index, find_dense(pattern, data, starts, wanted[index], self._checkpoint)
             elif index in sieved:
                 self.candidate_count += len(sieved[index])
                 yield index, [start for start in sieved[index] if start in starts][: wanted[index]]
@@ -65,6 +73,7 @@ class Matcher:
             self._regroup()
         found: dict[int, list[int]] = {}
         while frequent := [index for sieve in self._sieves for index in sieve.collect(data, found)]:
+            self._checkpoint()
             self._frequent.update(frequent)
             self._retry_in = _BUFFERS_BEFORE_RETRY
             self._regroup()
