@@ -7,13 +7,15 @@ import tomllib
 import pytest
 
 from memscope_mcp import __version__
+from memscope_mcp.commands.doctor import run_doctor
+from memscope_mcp.settings import Settings
 from tests.support.client import Server
 from tests.support.plugins import write_file, write_plugin
 
 
 def run(*arguments, module="memscope_mcp", **environment):
     return subprocess.run(
-        [sys.executable, "-m", module, *arguments],
+        [sys.executable, "-P", "-m", module, *arguments],
         env={**os.environ, **environment},
         input="",
         capture_output=True,
@@ -51,19 +53,35 @@ def test_the_server_module_serves_until_its_input_ends(tmp_path):
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (0, "", 1)
 
 
-def test_demo():
+@pytest.fixture
+def in_a_folder_of_python_files(tmp_path, monkeypatch):
+    write_file(tmp_path / "work" / "random.py", "raise SystemExit('a file in the working folder was run')")
+    monkeypatch.chdir(tmp_path / "work")
+
+
+def test_demo(in_a_folder_of_python_files):
     done = run("demo")
     assert (done.returncode, "Player One" in done.stdout, "stays at 999" in done.stdout) == (0, True, True), done
     assert "The game agrees: its health is back at 731." in done.stdout
 
 
-def test_doctor_prints_a_configuration_that_works(tmp_path):
-    done = run("doctor", "--allow", "game*", MEMSCOPE_HOME=str(tmp_path))
+def test_doctor_prints_a_configuration_that_works(tmp_path, in_a_folder_of_python_files):
+    done = run("doctor", "--allow", "game*", MEMSCOPE_HOME=str(tmp_path), MEMSCOPE_SYMBOL_PATH="symbols")
     assert (done.returncode, "PROBLEM" in done.stdout) == (0, False), done
     configuration = json.loads(done.stdout[done.stdout.index("{") :])["mcpServers"]["memscope"]
     assert (configuration["command"], configuration["args"][-2:]) == (sys.executable, ["--allow", "game*"])
+    assert configuration["env"]["MEMSCOPE_SYMBOL_PATH"] == str(tmp_path / "work" / "symbols")
     with Server(configuration["env"]["MEMSCOPE_HOME"], command=configuration["args"]) as server:
         assert server.lua("return 1") == 1
+
+
+def test_doctor_warns_of_a_copy_in_uvs_cache(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MEMSCOPE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "archive-v0" / "CBwS"))
+    for is_cache in (False, True):
+        run_doctor(Settings(), [], None)
+        assert ("uvx" in capsys.readouterr().out.replace(str(tmp_path), "")) == is_cache
+        (tmp_path / "CACHEDIR.TAG").touch()
 
 
 def test_doctor_has_each_clients_form_and_one_for_ssh(tmp_path):

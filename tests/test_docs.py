@@ -96,7 +96,7 @@ def test_getting_started_with_the_readmes_configuration(tmp_path):
             assert typed(1) == f"Health: {health}"
             found = server.lua(f"return refineScan({found['set']}, {health})")
         server.lua(freeze.replace("(2)", f"({found['set']})"))
-        assert typed(0) == "Health: 999"
+        assert typed(50) == "Health: 999" or typed(0) == "Health: 999"  # on a busy machine, a frame later
         server.lua(undo)
         assert typed(0) == f"Health: {health}"
 

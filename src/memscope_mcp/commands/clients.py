@@ -26,7 +26,10 @@ class Launch(NamedTuple):
         flags += [word for glob in settings.allow for word in ("--allow", glob)]
         env = {name: value for name, value in os.environ.items() if name.startswith("MEMSCOPE_") and value}
         env |= {"MEMSCOPE_HOME": str(folder.home)} if "MEMSCOPE_HOME" in env else {}
-        return cls(sys.executable, ["-m", "memscope_mcp", *flags], env)
+        if settings.symbol_path:
+            env["MEMSCOPE_SYMBOL_PATH"] = os.pathsep.join(str(path.absolute()) for path in settings.symbol_path)
+        # Clients start it in any folder, whose files Python would import but for -P.
+        return cls(sys.executable, ["-P", "-m", "memscope_mcp", *flags], env)
 
     def over_ssh(self, host: str) -> "Launch":
         """For a client on another machine. ssh hands its words to a shell here, and passes no variables."""

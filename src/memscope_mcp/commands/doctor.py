@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import closing, redirect_stdout
+from pathlib import Path
 from typing import NamedTuple
 
 from memscope_mcp import __version__
@@ -42,6 +43,8 @@ def run_doctor(settings: Settings, clients: list[str], ssh_host: str | None) -> 
 def _platform(app: App) -> Iterator[Finding]:
     system = f"{app.session.host.platform} {platform.machine()}"
     yield Finding(OK, f"memscope-mcp {__version__} on {system}, Python {platform.python_version()}")
+    if (Path(sys.prefix).parent.parent / "CACHEDIR.TAG").exists():
+        yield Finding(NOTE, "This copy is in a cache, as with uvx. Install it, or the configuration will not last")
     try:
         if app.scanner.load_matchers():
             yield Finding(OK, "Pattern scans use AVX2")

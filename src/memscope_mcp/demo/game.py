@@ -5,9 +5,11 @@ import os
 import random
 import signal
 import sys
+import time
 
 HEAP_SIZE = 256 << 20
 FULL_HEALTH = 731
+_FRAME_SECONDS = 0.1  # in which a freeze puts its value back
 _PR_SET_PTRACER, _ANY_TRACER = 0x59616D61, -1
 
 
@@ -50,6 +52,7 @@ def play() -> int:
     for line in sys.stdin:
         try:
             player.health -= int(line.strip() or 0)
+            time.sleep(_FRAME_SECONDS)
             print(f"Health: {player.health}", flush=True)
         except ValueError:
             print("That is not a whole number.", flush=True)

@@ -34,7 +34,7 @@ class _Game:
 
 @contextmanager
 def _started_game() -> Iterator[_Game]:
-    command = [sys.executable, "-m", game.__name__]
+    command = [sys.executable, "-P", "-m", game.__name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as process:
         yield _Game(process)
 
@@ -48,7 +48,7 @@ def run_demo() -> int:
 
 async def _connect_and_tour(home: str) -> MemscopeError | None:
     environment = {**os.environ, "MEMSCOPE_HOME": home}
-    server = StdioServerParameters(command=sys.executable, args=["-m", "memscope_mcp"], env=environment)
+    server = StdioServerParameters(command=sys.executable, args=["-P", "-m", "memscope_mcp"], env=environment)
     async with Client(server) as client:
         try:
             with _started_game() as first_run:
