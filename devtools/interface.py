@@ -6,33 +6,34 @@
 import argparse
 import dataclasses
 import inspect
+import re
 from collections.abc import Iterator
 
-from devtools.reference import core_declarations
+from devtools.reference import declarations_with
 from devtools.steps import ROOT
-from memscope_mcp import cli
+from memscope_mcp import cli, errors, extensions, paths, plugins, settings
 from memscope_mcp.errors import Code
 from memscope_mcp.extensions.base import ExtensionContext
 from memscope_mcp.extensions.hook_manager import HookManager
 from memscope_mcp.extensions.session import Session
 from memscope_mcp.extensions.thread_members import ThreadMembers
 from memscope_mcp.lua.plugin_values import Table
-from memscope_mcp.plugins import PluginBase
+from memscope_mcp.plugins import PluginBase, capture, declare
+from memscope_mcp.plugins.bundled import SUMMARIES
 from memscope_mcp.server.arguments import REQUIRED
 from memscope_mcp.server.tools import TOOLS
-from memscope_mcp.settings import Limit, Settings
 
 RECORD = ROOT / "tests" / "samples" / "interface.txt"
 
 
 def interface() -> set[str]:
-    limits = (f"setting {value.variable}" for value in vars(Settings()).values() if isinstance(value, Limit))
     return {
         *_tools(),
         *_lua(),
         *_plugin_api(),
+        *_importable(),
         *_commands(cli.build_parser(), ""),
-        *limits,
+        *_settings(),
         *(f"error {code}" for code in Code),
     }
 
@@ -44,6 +45,8 @@ def recorded() -> set[str]:
 def _tools() -> Iterator[str]:
     for tool in TOOLS:
         yield f"tool {tool.name}"
+        required = sorted(argument.name for argument in tool.arguments if argument.default is REQUIRED)
+        yield f"tool {tool.name} needs only: {', '.join(required) or 'nothing'}"
         for argument in tool.arguments:
             yield f"tool {tool.name} takes {argument.name}"
             if argument.default is not REQUIRED:
@@ -51,7 +54,7 @@ def _tools() -> Iterator[str]:
 
 
 def _lua() -> Iterator[str]:
-    for owner, (_, declarations) in core_declarations().items():
+    for owner, (_, declarations) in declarations_with(SUMMARIES).items():
         for row in declarations:
             least = sum(parameter.required for parameter in row.parameters)
             for name in row.names:
@@ -72,12 +75,28 @@ def _plugin_api() -> Iterator[str]:
                 )
 
 
+def _importable() -> Iterator[str]:
+    for module in (extensions, plugins, declare, capture):
+        yield from (f"import {module.__name__}.{name}" for name in module.__all__)
+    yield from (f"import {paths.__name__}.{name}" for name in paths.DataFolder(ROOT).named())
+    classes = inspect.getmembers(errors, lambda each: inspect.isclass(each) and issubclass(each, Exception))
+    yield from (f"import {errors.__name__}.{name}" for name, _ in classes)
+
+
+def _settings() -> Iterator[str]:
+    for module in (settings, paths):
+        yield from (f"setting {name}" for name in re.findall(r'\("(MEMSCOPE_\w+)"', inspect.getsource(module)))
+
+
 def _commands(parser: argparse.ArgumentParser, command: str) -> Iterator[str]:
     yield f"command{command}"
     for action in parser._actions:
         yield from (f"command{command} {flag}" for flag in action.option_strings)
-        for name, inner in action.choices.items() if isinstance(action.choices, dict) else ():
-            yield from _commands(inner, f"{command} {name}")
+        if isinstance(action, argparse._SubParsersAction):
+            for name, inner in action.choices.items():
+                yield from _commands(inner, f"{command} {name}")
+        else:
+            yield from (f"command{command} {action.dest}={choice}" for choice in action.choices or ())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Makes the Lua reference from the declarations. Runs inside the virtual environment."""
 
 import tempfile
-from contextlib import closing
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from devtools.steps import ROOT
@@ -10,6 +11,7 @@ from memscope_mcp.extensions.manual import remarks
 from memscope_mcp.extensions.topics import EXAMPLE_SETTING, TOPICS
 from memscope_mcp.lua.declaration import Declaration, declaration_of
 from memscope_mcp.paths import DataFolder
+from memscope_mcp.plugins.bundled import install
 from memscope_mcp.settings import Settings
 
 PAGE = ROOT / "docs" / "lua-reference.md"
@@ -24,9 +26,13 @@ _HEAD = f"""\
 """
 
 
-def core_declarations() -> dict[str, tuple[str, list[Declaration]]]:
-    """Each core extension's description and declarations."""
-    with tempfile.TemporaryDirectory() as home, closing(App(Settings(), DataFolder(Path(home)))) as app:
+def declarations_with(plugins: Iterable[str] = ()) -> dict[str, tuple[str, list[Declaration]]]:
+    """The description and declarations of each core extension, and of these bundled plugins."""
+    with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
+        folder = DataFolder(Path(home))
+        for name in plugins:
+            install(name, folder.plugins, force=False)
+        app = stack.enter_context(closing(App(Settings(), folder)))
         declared = [(entry.owner, declaration_of(entry.call)) for entry in app.engine.functions.values()]
         return {
             name: (extension.description, list({row.names: row for owner, row in declared if owner == name}.values()))
@@ -36,7 +42,7 @@ def core_declarations() -> dict[str, tuple[str, list[Declaration]]]:
 
 def reference() -> str:
     parts = [_HEAD]
-    for name, (description, declarations) in core_declarations().items():
+    for name, (description, declarations) in declarations_with().items():
         topic = TOPICS[name]
         parts.append(f"## {name}\n\n{description}. {topic.text}\n\n```lua\n{topic.recipe}\n```\n")
         parts.append("| Function | Result | Example |\n|---|---|---|\n" + "".join(map(_row, declarations)))

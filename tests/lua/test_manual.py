@@ -5,12 +5,12 @@ import struct
 
 import pytest
 
-from devtools.reference import PAGE, core_declarations, reference
+from devtools.reference import PAGE, declarations_with, reference
 from memscope_mcp.extensions.topics import TOPICS
 from tests.support.child import ENGINE, TARGET, Child, copy_as
 from tests.support.workloads import Workloads
 
-DECLARATIONS = [row for _, declarations in core_declarations().values() for row in declarations]
+DECLARATIONS = [row for _, declarations in declarations_with().values() for row in declarations]
 FITS = """
 local function fits(actual, expected)
   if type(expected) ~= "table" or type(actual) ~= "table" then return actual == expected end
