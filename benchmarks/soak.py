@@ -15,8 +15,13 @@ def measure(report: Report, home: Path) -> None:
     with RawServer(home) as raw:
         soak = Soak(raw, seed=2)
         warm = soak.run(SECONDS / 5)  # in which pools and caches reach their sizes
+        files = len(soak.files())
         later = soak.run(SECONDS * 4 / 5)
     report.row("Steps, all with the right answer", str(soak.counts.total()))
-    for name, most in (("mebibytes", 64), ("threads", 0), ("handles", 0)):
-        before, after = getattr(warm, name), getattr(later, name)
-        report.row(name.capitalize(), f"{before:.0f}, then {after:.0f}", at_most(after - before, most, "more"))
+    for name, before, after, most in (
+        ("Mebibytes", warm.mebibytes, later.mebibytes, 64),
+        ("Threads", warm.threads, later.threads, 0),
+        ("Handles", warm.handles, later.handles, 0),
+        ("Files", files, len(soak.files()), 0),
+    ):
+        report.row(name, f"{before:.0f}, then {after:.0f}", at_most(after - before, most, "more"))

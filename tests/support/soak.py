@@ -14,6 +14,11 @@ from tests.support.workloads import Workloads
 
 SIZE = 8 * MIB
 MOST_PER_TARGET = 8  # of threads and of libraries
+_UNTIL = """local function until_true(test)
+    for _ = 1, 2000 do if test() then return end sleep(5) end
+    error("it never happened")
+end
+"""
 
 
 class Soak:
@@ -38,6 +43,10 @@ class Soak:
             self.lua("detach()")
         time.sleep(0.5)  # for threads that end by themselves
         return usage(self.raw.process.pid)
+
+    def files(self):
+        """What the server has left in its data folder."""
+        return [path for path in self.raw.home.rglob("*") if path.is_file() and path.parent.name != "libraries"]
 
     def lua(self, script):
         reply = self.raw.call("lua", script=script)
@@ -115,22 +124,27 @@ class Soak:
     def step_freeze_and_undo(self):
         self.lua(f"freezeValue({self.health}, 'int32', 999)")
         self.child.poke(self.health, bytes(4))
-        assert (self.lua("sleep(15) return undoChanges().conflicts"), self.child.peek(self.health, 2)) == (
-            [],
-            b"\xdb\x02",
-        )
+        self.lua(_UNTIL + f"until_true(function() return readInteger({self.health}) == 999 end)")
+        assert (self.lua("return undoChanges().conflicts"), self.child.peek(self.health, 2)) == ([], b"\xdb\x02")
 
     def step_trace_watch_and_call(self):
         counter, add, mix = self.engine.held_by("counter_address"), self.engine["add_at"], self.work["mix"]
         first, second = self.rng.sample(["watch", "busy"], 2)
         script = f"""local watch, busy, mix = watchMemory({counter}, 8), traceFunction({add}), traceFunction({mix})
             local result = callFunction({mix}, {{args = {{2, 3}}}})
+            local function check(id, is_right)
+                local rows = readEvents(id, 999).rows
+                for _, row in ipairs(rows) do assert(is_right(row), "a stray row") end
+                return #rows > 0
+            end
+            local function adds(row) return row.address == {add} end
+            local function counts(row) return row.args[1] == {counter} end
+            until_true(function() return check(watch, adds) end)
+            until_true(function() return check(busy, counts) end)
             sleep(20) stopEvents(mix) stopEvents({first}) stopEvents({second})
-            local strays = 0
-            for _, row in ipairs(readEvents(watch).rows) do strays = strays + (row.address == {add} and 0 or 1) end
-            for _, row in ipairs(readEvents(busy, 999).rows) do strays = strays + (row.args[1] ~ {counter}) end
-            return {{result, readEvents(mix).rows[1].result, strays}}"""
-        assert self.lua(script) == [*[2 * 31 + (3 ^ 0x5555)] * 2, 0]
+            check(watch, adds) check(busy, counts)
+            return {{result, readEvents(mix).rows[1].result}}"""
+        assert self.lua(_UNTIL + script) == [2 * 31 + (3 ^ 0x5555)] * 2
 
     def step_target_changes(self):
         scan = self.raw.start("scan", pattern=struct.pack("<I", self.number).hex(), scope={"kind": "process"})
