@@ -20,7 +20,8 @@ def check_installs(pythons: Sequence[str]) -> None:
     uv = (native.PYTHON, "-m", "uv")
     with tempfile.TemporaryDirectory(prefix="memscope-release-") as name:
         folder = Path(name)
-        run(*uv, "build", "--wheel", "--out-dir", folder)
+        run("git", "clone", "--quiet", ROOT, folder / "commit")
+        run(*uv, "build", "--wheel", "--out-dir", folder, folder / "commit")
         (wheel,) = folder.glob("*.whl")
         for number, (python, source) in enumerate((a, b) for a in pythons for b in (wheel, f"git+{ROOT.as_uri()}")):
             place = folder / str(number)

@@ -235,12 +235,13 @@ class _Parser:
         )
 
     def _unknown_module(self, name: str) -> MemscopeError:
-        return unknown_module(name, self._names.module_names())
+        advice = "A function is written module!name, and findSymbols searches." if name.isidentifier() else ""
+        return unknown_module(name, self._names.module_names(), advice)
 
 
-def unknown_module(name: str, known: list[str]) -> MemscopeError:
+def unknown_module(name: str, known: list[str], advice: str = "") -> MemscopeError:
     return MemscopeError(
         Code.MODULE_NOT_FOUND,
         f"No module is named {quoted(name)}.{suggestion(name, known)} "
-        "A module loaded since attach appears after modules(refresh=true).",
+        f"A module loaded since attach appears after modules(refresh=true). {advice}".rstrip(),
     )

@@ -6,7 +6,6 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Any, cast
 
-import anyio
 from mcp import types
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
@@ -73,7 +72,7 @@ async def _serve(server: Server[Any], wire: Wire) -> None:
                     await outgoing.send(SessionMessage(message))
 
     # The transport only iterates over the one, and writes to and flushes the other.
-    source, sink = cast("anyio.AsyncFile[str]", messages()), cast("anyio.AsyncFile[str]", wire)
+    source, sink = cast("Any", messages()), cast("Any", wire)
     async with stdio_server(source, sink) as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
 
