@@ -32,7 +32,7 @@ LEAST_ALLOWANCE = 16 * HIT_COST
 GAVE_UP = -1  # the result once an allowance is overdrawn; otherwise it is the number of hits
 
 _SAVED = ("rbx", "rbp", "rsi", "rdi", "r12", "r13", "r14", "r15")
-_PLACE, _VECTORS, _FRAME = 128, 136, 296  # above the lanes that passed
+_PLACE, _PATIENCE, _VECTORS, _FRAME = 128, 136, 144, 312  # above the lanes that passed
 _HAS_AVX2 = """
     mov r8, rbx
     xor eax, eax
@@ -89,6 +89,7 @@ def _source(shape: Shape) -> str:
     vectors = range(2 if shape.by_nibbles else 4)
     step = 32 * len(vectors)
     convention = WINDOWS if sys.platform == "win32" else SYSTEM_V
+    is_staged = shape == Shape(MAX_PROBES, by_nibbles=True)
     probe = _probe_nibbles if shape.by_nibbles else _probe_byte
 
     def each(numbers: range, line: Callable[[int], str]) -> str:
@@ -102,6 +103,10 @@ def _source(shape: Shape) -> str:
     sub rsp, {_FRAME}
     {each(range(10), lambda n: f"vmovdqu [rsp+{_VECTORS + 16 * n}], xmm{6 + n}")}
     lea rax, [rdi+{LEAST_ALLOWANCE}]
+    mov rcx, rdi
+    shr rcx, 10
+    mov [rsp+{_PATIENCE}], rcx
+    vpxor ymm6, ymm6, ymm6
     mov rcx, [rbp+16]
 allow:
     mov [rbp+8*rcx+{JOB.size - 8}], rax
@@ -122,9 +127,10 @@ allow:
     align 32
 step:
     {each(range(step // 64), lambda n: f"prefetcht0 [rsi+{1024 + 64 * n}]")}
-    {each(vectors, lambda vector: each(range(shape.probes), lambda number: probe(vector, number)))}
+    {each(vectors, lambda vector: each(range(shape.probes - is_staged), lambda number: probe(vector, number)))}
     vpor ymm4, ymm0, ymm1
     {each(vectors[2:], lambda n: f"vpor ymm4, ymm4, ymm{n}")}
+    {_last_probe(shape.probes - 1) if is_staged else ""}
     vptest ymm4, ymm4
     jnz passed
 next_step:
@@ -172,6 +178,21 @@ def _probe_nibbles(vector: int, number: int) -> str:
     vpshufb ymm5, ymm{9 + 2 * number}, ymm5
     vpand ymm{4 if number else vector}, ymm4, ymm5
     {f"vpand ymm{vector}, ymm{vector}, ymm4" if number else ""}"""
+
+
+def _last_probe(number: int) -> str:
+    """Skipped where the others let nothing pass. Past one pass a KiB that mispredicts too often, so ymm6 ends it."""
+    return f"""
+    vpor ymm4, ymm4, ymm6
+    vptest ymm4, ymm4
+    jz next_step
+    dec qword [rsp+{_PATIENCE}]
+    jnz patient
+    vpcmpeqb ymm6, ymm6, ymm6
+patient:
+    {_probe_nibbles(0, number)}
+    {_probe_nibbles(1, number)}
+    vpor ymm4, ymm0, ymm1"""
 
 
 def _checking(step: int, bucket_bits: int) -> str:
