@@ -28,7 +28,7 @@ def measure(report: Report, home: Path) -> None:
         times = sorted(finding(*each) for each in ordinary)
         for title, time in (
             ("`findXrefs`, the median", times[len(times) // 2]),
-            ("`findXrefs` of the most used address", min(finding(*busiest) for _ in range(3))),
+            ("`findXrefs` of the most used address", sorted(finding(*busiest) for _ in range(3))[1]),
             ("`findXrefs`, the first call in a module", first),
         ):
             report.row(title, duration(time), lead("objdump -d", foreign.objdump_seconds / time, 20))

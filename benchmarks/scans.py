@@ -14,7 +14,7 @@ from benchmarks import peers
 from benchmarks.baseline import copy_loop
 from benchmarks.report import Report, at_least, expect, interleaved, lead, seconds
 from tests.support.child import MIB, WINDOWS, Child
-from tests.support.client import Server, addresses
+from tests.support.client import Server, addresses, span
 
 HEAP = 1024 * MIB
 PEER_SHARE = 128 * MIB  # 0.4.0 and Frida would take minutes for the whole heap, so they scan its last part
@@ -99,35 +99,46 @@ def _filled(shape: str, rng: random.Random) -> str:
 def _row(
     report: Report, haystack: Haystack, rng: random.Random, title: str, patterns: list[str], targets: Targets
 ) -> None:
-    """Plants each pattern once, near the end, and times finding all its hits."""
+    """Plants each pattern twice, in the peers' share and before it, and times finding all its hits."""
     _, child, start, size, server, published, drivers = haystack
-    places = rng.sample(range(start + size - PEER_SHARE, start + size - 64, 61), len(patterns))
-    saved = [child.peek(place, 61) for place in places]
-    for place, pattern in zip(places, patterns, strict=True):
-        child.poke(place, bytes.fromhex(pattern.replace("??", "77")))
+    end = start + size
+    parts = (range(start, end - PEER_SHARE - 64, 61), range(end - PEER_SHARE, end - 64, 61))
+    planted = list(zip(*(rng.sample(part, len(patterns)) for part in parts), strict=True))
+    saved = {place: child.peek(place, 61) for places in planted for place in places}
+    for places, pattern in zip(planted, patterns, strict=True):
+        for place in places:
+            child.poke(place, bytes.fromhex(pattern.replace("??", "77")))
+    keyed = [{"key": str(index), "pattern": pattern} for index, pattern in enumerate(patterns)]
+
+    def hits_in(length: int) -> list[list[int]]:
+        return [[place for place in places if place >= end - length] for places in planted]
 
     def scan(through: Server, length: int) -> None:
-        scope = {"kind": "range", "start": start + size - length, "end_exclusive": start + size}
+        scope, hits = span(end - length, length), hits_in(length)
         if len(patterns) == 1:
             reply = through.ok("scan", pattern=patterns[0], scope=scope)
-            expect((addresses(reply), reply["status"]["termination"]), (places, "scope_exhausted"))
+            expect(([addresses(reply)], reply["status"]["termination"]), (hits, "scope_exhausted"))
             return
-        keyed = [{"key": str(index), "pattern": pattern} for index, pattern in enumerate(patterns)]
         rows = through.ok("scan_many", patterns=keyed, scope=scope, mode="count")["results"]
-        expect([(row["count"], row["observation"]) for row in rows], [(1, "complete_traversal")] * len(patterns))
+        expect(
+            [(row["count"], row["observation"]) for row in rows], [(len(each), "complete_traversal") for each in hits]
+        )
 
+    rows = server.ok("scan_many", patterns=keyed, scope=span(start, size), mode="first")["results"]
+    expect([int(row["match"]["address"], 16) for row in rows], [first for first, _ in planted])
     copies = [copy_loop(child.pid, start, size, threads) for threads in ((1,) if WINDOWS else (1, 2))]
     ours, copy, *on_two = interleaved(ROUNDS, lambda: scan(server, size), *copies)
     figures = [at_least(copy / ours, targets.copy, "× copy")]
     figures += (at_least(time / ours, targets.copy_on_two_threads, "× two-thread copy") for time in on_two)
     if published:
+        published.ok("scan", pattern=patterns[0], scope=span(start, MIB))  # to warm it up
         theirs = seconds(lambda: scan(published, PEER_SHARE)) * size / PEER_SHARE
         figures.append(lead("0.4.0", theirs / ours, targets.published))
     for name, call in drivers.items():
         share = PEER_SHARE if name == "Frida" else size
-        theirs, found = call("scan", patterns, start + size - share, share)
-        expect(found, [[place] for place in places])
+        theirs, found = call("scan", patterns, end - share, share)
+        expect(found, hits_in(share))
         figures.append(lead(name, theirs * size / share / ours))
     report.row(f"{haystack.title}: {title}", f"{size / MIB / ours:,.0f} MiB/s", *figures)
-    for place, data in zip(places, saved, strict=True):
+    for place, data in saved.items():
         child.poke(place, data)

@@ -29,12 +29,12 @@ def published_server() -> list[str] | None:
 @contextmanager
 def driver(package: str, pid: int) -> Iterator[Callable[..., Any]]:
     """Starts this folder's script for `package` on a process. Gives a way to call the script's functions."""
-    script = Path(__file__).with_name(f"with_{package.lower().replace('-', '_')}.py")
     serve = f"""import json
 sys.argv[1:] = ["{pid}"]
-functions = runpy.run_path({str(script)!r})
+sys.path.append({str(Path(__file__).parent)!r})
+import with_{package.lower().replace("-", "_")} as script
 for name, *arguments in map(json.loads, sys.stdin):
-    print(json.dumps(functions[name](*arguments)), flush=True)"""
+    print(json.dumps(getattr(script, name)(*arguments)), flush=True)"""
     command = [sys.executable, *_WITH_PACKAGES, _PREPARE + serve, str(folder_of(package))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
