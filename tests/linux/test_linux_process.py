@@ -23,7 +23,7 @@ from memscope_mcp.errors import Code
 from memscope_mcp.scanning.cursor import Cursors
 from memscope_mcp.scanning.request import parse_scan
 from memscope_mcp.scanning.scanner import Scanner
-from memscope_mcp.target import Process, Span
+from memscope_mcp.target import Process, Span, read_prefix
 from tests.support.child import DATA_MARKER, LIBRARY, MIB, PAGE, PROGRAMS, Child, copy_as
 from tests.support.client import addresses, span
 from tests.support.errors import error_of
@@ -334,3 +334,12 @@ def test_a_worker_of_io_uring_does_not_hide_where_threads_keep_their_ids(session
         worker = SimpleNamespace(tid=os.getpid(), thread_pointer=thread.thread_pointer, stack_pointer=0)
     monkeypatch.setattr(control, "stop_threads", lambda: nullcontext([thread, worker]))
     assert control.thread_id_offset() == offset is not None
+
+
+@pytest.mark.parametrize("ask", [lambda target: list(target.regions()), lambda target: read_prefix(target, 0x10000, 1)])
+def test_a_process_whose_memory_outlasts_its_threads_has_exited(host, child, ask):
+    with closing(host.open(child.pid, writable=False)) as target:
+        child.kill()
+        answers = iter([True] * 3)  # as while another read still holds the address space
+        target.alive = lambda: next(answers, False)
+        assert error_of(ask, target).error is Code.TARGET_EXITED

@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from io import BytesIO
+from itertools import chain
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any, BinaryIO
 
 from memscope_mcp.backends.layout import VDSO, Layout, overlapping
@@ -37,6 +38,7 @@ from memscope_mcp.target import (
     target_exited,
 )
 
+_EXIT_GRACE_SECONDS = 0.25
 _TRUST_ALIVE_SECONDS = 0.0002  # less than it takes for a process to end and another to start
 
 
@@ -75,12 +77,12 @@ class LinuxTarget:
         if not buffer or not 0 <= address < USER_SPACE_END:
             return 0
         count = self._libc.read(self._task, address, buffer)
-        if count == -errno.ESRCH:
-            self._task = procfs.living_task(self._pid)
-            count = self._libc.read(self._task, address, buffer)
+        for task in self._other_tasks() if count == -errno.ESRCH else ():
+            if (count := self._libc.read(task, address, buffer)) != -errno.ESRCH:
+                break
         if count < len(buffer):
             self._check_alive()
-        if count < 0 and -count not in (errno.EFAULT, errno.ESRCH):
+        if count < 0 and -count != errno.EFAULT:
             raise MemscopeError(Code.READ_ERROR, f"Linux refuses to read the target: {os.strerror(-count)}.")
         count = max(count, 0)
         if count < len(buffer) and self._write_only:
@@ -178,6 +180,15 @@ class LinuxTarget:
         if not self.alive():
             raise target_exited(self.identity.process)
 
+    def _other_tasks(self) -> Iterator[int]:
+        """For when ours has no memory. While a process ends, its memory outlasts its threads by a moment."""
+        give_up = monotonic() + _EXIT_GRACE_SECONDS
+        while monotonic() < give_up:
+            self._check_alive()
+            self._task = procfs.living_task(self._pid)
+            yield self._task
+            sleep(0.001)
+
     def _read_write_only(self, address: int, buffer: memoryview) -> int:
         """The target can read such pages, but `process_vm_readv` refuses them."""
         place = Span(address, address + 1)
@@ -191,9 +202,8 @@ class LinuxTarget:
         return 0
 
     def _current_layout(self) -> Layout:
-        if not (text := procfs.read_file(self._task, "maps")):
-            self._task = procfs.living_task(self._pid)
-            text = procfs.read_file(self._task, "maps")
+        tasks = chain([self._task], self._other_tasks())
+        text = next(filter(None, (procfs.read_file(task, "maps") for task in tasks)), None)
         self._check_alive()
         if not text:
             raise MemscopeError(Code.READ_ERROR, f"Linux refuses to show /proc/{self._pid}/maps.")
