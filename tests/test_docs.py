@@ -117,6 +117,22 @@ def test_from_a_value_to_a_frozen_path(reader, page):
         assert reader.show() == 731
 
 
+@needs_x64
+def test_the_readmes_exchanges(reader):
+    opener = "msvcrt.dll!_open" if WINDOWS else "libc.so.6!open"
+    text = reader.own("".join(examples("README.md", "text"))).replace("libc.so.6!open", opener)
+    read, trace, events = re.findall(r"^> (\w+) (.*)\n< (.*)", text, re.MULTILINE)
+
+    def call(tool, arguments, _):
+        return reader.server.ok(tool, **json.loads(arguments))
+
+    assert call(*read) == {**json.loads(read[2]), "address": f"0x{reader.health:X}"}
+    assert call(*trace) == json.loads(trace[2])
+    name = reader.child.place(b"save.dat\0")
+    reader.run(f"callFunction('{opener}', {{args = {{{name}, 0}}}})")
+    assert [row["args"] for row in call(*events)["results"]["return"]] == [["save.dat", 0]]
+
+
 def test_lua_scripts(reader):
     first, saved = examples("lua.md")
     reader.child.poke(reader.health, struct.pack("<i12x6s", 731, b"Alice"))
