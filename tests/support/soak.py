@@ -89,7 +89,7 @@ class Soak:
             )
 
     def step_overlapping_scans(self):
-        numbers = [self._start_scan() for _ in range(3)]
+        numbers = [self._start_scan() for _ in range(6)]  # more than can run at once
         read = self.raw.start("read", address=self.planted[0], type_name="uint32")
         *scans, value = self._replies([*numbers, read])
         assert value["value"] == self.number
