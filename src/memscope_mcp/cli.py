@@ -29,6 +29,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemscopeError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # as with `| head`. Python would try the rest again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
 
 
 def build_parser() -> argparse.ArgumentParser:
