@@ -1,6 +1,8 @@
 import struct
 import time
+from threading import Thread
 
+from memscope_mcp.memory.freezer import Freeze
 from tests.support.child import PAGE, Child
 from tests.support.client import Server
 from tests.support.plugins import write_plugin
@@ -27,6 +29,25 @@ def stays_at(child, address, value):
 
 def path_to_health(child):
     return f"[[[{child.name}!the_world]+0x150]+0x18]+0x1C"
+
+
+def test_a_freeze_never_comes_between_a_write_and_its_record(session, child, monkeypatch):
+    lease, place = session.attach(None, child.pid), child.place(b"a")
+    freeze, write = Freeze(place, "byte", ord("f"), b"f"), lease.attachment.control.write
+    freeze.apply(lease)
+    freezer = Thread(target=freeze.apply, args=[lease])
+
+    def write_and_give_way(address, data):
+        count = write(address, data)
+        if data == b"w":
+            freezer.start()
+            freezer.join(0.3)
+        return count
+
+    monkeypatch.setattr(lease.attachment.control, "write", write_and_give_way)
+    lease.write(place, b"w")
+    freezer.join()
+    assert [row.old + row.new for row in lease.attachment.journal.changes()] == [b"af", b"fw", b"wf"]
 
 
 def test_a_freeze_holds_between_calls_and_undo_ends_it(server, child):

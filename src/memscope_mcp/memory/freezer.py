@@ -42,13 +42,14 @@ class Freeze:
         self.address = address = lease.resolve(self.expression).value
         if any(rival.overlaps(address, size) for rival in rivals):
             raise MemscopeError(Code.INVALID_STATE, "A newer freeze leads to the same place.")
-        seen, place = journal.newest_id, self.places.get(address)
-        if not place or journal.touched_since(place.seen, address, size):
-            seen = lease.write(address, self.data, kind=Kind.FREEZE)
-            place = _Place(seen, seen)
-        elif read_prefix(lease.target, address, size) != self.data:
-            lease.write(address, self.data, kind=None)
-            self.rewrites += 1
+        with journal.writing:
+            seen, place = journal.newest_id, self.places.get(address)
+            if not place or journal.touched_since(place.seen, address, size):
+                seen = lease.write(address, self.data, kind=Kind.FREEZE)
+                place = _Place(seen, seen)
+            elif read_prefix(lease.target, address, size) != self.data:
+                lease.write(address, self.data, kind=None)
+                self.rewrites += 1
         self.places.pop(address, None)
         self.places[address] = place._replace(seen=seen)
         if len(self.places) > _PLACES_KEPT:

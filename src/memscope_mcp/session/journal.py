@@ -36,6 +36,7 @@ class Journal:
         self.limit = limit
         self.dropped = 0
         self.newest_id = 0
+        self.writing = threading.RLock()  # so that a freeze cannot come between a write and its record
         self._changes: OrderedDict[int, Change] = OrderedDict()
         self._size = 0
         self._lock = threading.Lock()

@@ -100,13 +100,14 @@ class Lease:
         write = control.overwrite if forced else control.write
         # Region by region: Windows decides from the first page whether to lift a protection for the whole call.
         parts = self.check_writable(address, len(data), code_too=code_too, forced=forced)
-        old = read_prefix(self.target, address, len(data))
-        for start, end in parts:
-            if write(start, data[start - address : end - address]) < end - start:
-                self.check_alive()
-                self._restore(address, old[: end - address], data, write)
-                raise MemscopeError(Code.WRITE_ERROR, f"The system refused the write at {hex_address(start)}.")
-        return self.attachment.journal.record(kind, address, old, data) if kind and data else 0
+        with (journal := self.attachment.journal).writing:
+            old = read_prefix(self.target, address, len(data))
+            for start, end in parts:
+                if write(start, data[start - address : end - address]) < end - start:
+                    self.check_alive()
+                    self._restore(address, old[: end - address], data, write)
+                    raise MemscopeError(Code.WRITE_ERROR, f"The system refused the write at {hex_address(start)}.")
+            return journal.record(kind, address, old, data) if kind and data else 0
 
     def is_writable(self, address: int, size: int) -> bool:
         return covering(self.target, Span(address, address + size), lambda region: region.writable)[1] is None
