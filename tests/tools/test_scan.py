@@ -7,7 +7,8 @@ import pytest
 
 from memscope_mcp.scanning.scanner import CHUNK_SIZE
 from tests.support.child import DATA_MARKER, MIB, PAGE
-from tests.support.client import addresses, span, upper_hex
+from tests.support.client import Server, addresses, span, upper_hex
+from tests.support.plugins import write_plugin
 
 EXHAUSTED = {"termination": "scope_exhausted", "read_gaps_detected": False}
 
@@ -292,3 +293,12 @@ def test_a_cursor_with_a_mended_checksum_still_lacks_its_signature(server):
 def test_a_section_of_every_module(server, child):
     scope = {"kind": "all_modules", "filters": {"sections": [".data"]}}
     assert addresses(server.ok("scan", pattern=DATA_MARKER.hex(), scope=scope)) == [child.do("own_marker")]
+
+
+def test_attaching_and_scanning_start_no_program(tmp_path, child):
+    top = "import sys; sys.addaudithook(lambda name, _: name == 'subprocess.Popen' and print('A PROGRAM', flush=True))"
+    write_plugin(tmp_path, "audit", top=top)
+    with Server(tmp_path) as server:
+        server.ok("attach", pid=child.pid)
+        server.ok("scan", pattern="D3 9A 77")
+        assert "A PROGRAM" not in server.stderr()

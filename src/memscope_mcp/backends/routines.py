@@ -2,15 +2,16 @@
 
 import ctypes
 import mmap
-import platform
 import sys
+import sysconfig
 
 from memscope_mcp.target import Routine
 
 
 def load_routine(code: bytes) -> Routine | None:
     """It releases the GIL, and is never freed. None on another processor than x64, or where new code is forbidden."""
-    if platform.machine().lower() not in ("x86_64", "amd64") or not (address := _executable_copy(code)):
+    # Not platform.machine(), which on Windows can start a shell.
+    if not sysconfig.get_platform().endswith(("x86_64", "amd64")) or not (address := _executable_copy(code)):
         return None
     function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t)(address)
     return Routine(
