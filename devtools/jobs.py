@@ -3,13 +3,16 @@
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from typing import NamedTuple
 
 from devtools import native, peers, programs, wine
 from devtools.release import check_installs, check_typescript_client
 from devtools.steps import ROOT, system_program
+
+_LAST_OUTPUT_SECONDS = 30
 
 
 class Platform(NamedTuple):
@@ -128,15 +131,30 @@ def _start(platform: Platform, *arguments: str) -> "subprocess.Popen[bytes]":
     return subprocess.Popen([*platform.python, *arguments], cwd=ROOT, env=environment, bufsize=0, **pipes)
 
 
+def _run(platform: Platform, arguments: Sequence[str], take: Callable[[bytes], object]) -> int:
+    """Ends with the process, since under Wine a child that it left behind can hold its output open for ever."""
+
+    def pass_on() -> None:
+        while process.stdout and (data := process.stdout.read(65536)):
+            take(data)
+
+    process = _start(platform, *arguments)
+    if process.stdin:
+        process.stdin.close()
+    (reader := Thread(target=pass_on, daemon=True)).start()
+    process.wait()
+    reader.join(_LAST_OUTPUT_SECONDS)
+    return process.returncode
+
+
 def _captured(platform: Platform, *arguments: str) -> "subprocess.CompletedProcess[bytes]":
-    with _start(platform, *arguments) as process:
-        output, _ = process.communicate()
-    return subprocess.CompletedProcess(arguments, process.returncode, output)
+    parts: list[bytes] = []
+    return subprocess.CompletedProcess(arguments, _run(platform, arguments, parts.append), b"".join(parts))
 
 
 def _stream(platform: Platform, *arguments: str) -> int:
-    with _start(platform, *arguments) as process:
-        while process.stdout and (data := process.stdout.read(65536)):
-            sys.stdout.buffer.write(data)
-            sys.stdout.flush()
-    return process.returncode
+    def show(data: bytes) -> None:
+        sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+
+    return _run(platform, arguments, show)
