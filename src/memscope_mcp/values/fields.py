@@ -1,6 +1,6 @@
 """Strict reading of an object of options, so that every refusal names its field."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
@@ -67,6 +67,12 @@ class Fields:
             given = f"{len(value)} items" if isinstance(value, list) else quoted(value)
             raise self.refusal(key, f"must be an array of 1 to {most} items, not {given}")
         return value
+
+    def optional_array(self, key: str, most: int, default: Sequence[Any]) -> list[Any]:
+        """An empty table, or false, is no items."""
+        if (given := self.get(key)) is None:
+            return list(default)
+        return self.array(key, most) if given else []
 
     def text(self, key: str, value: Any, most_bytes: int) -> str:
         if not isinstance(value, str) or not 1 <= len(value.encode(errors="surrogatepass")) <= most_bytes:

@@ -156,9 +156,7 @@ class Capturing:
 
 def _chosen_hooks(fields: Fields) -> tuple[list[str], list[str]]:
     """Those that were asked for by name, and those that the capture can do without."""
-    names = list(apis.DEFAULT_HOOKS)
-    if (given := fields.get("hooks")) is not None:
-        names = fields.array("hooks", 32) if given else []
+    names = fields.optional_array("hooks", 32, apis.DEFAULT_HOOKS)
     for name in names:
         if name not in apis.DATA_HOOKS:
             raise fields.refusal("hooks", f"has {quoted(name)}; here it takes {', '.join(apis.DATA_HOOKS)}")

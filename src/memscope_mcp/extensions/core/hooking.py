@@ -50,10 +50,7 @@ class Tracing(HookFunctions):
 
         keys = ("args", "ret", "max_text", "intercept_return")
         fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, keys)
-        names = ["int64"] * 4
-        if (given := fields.get("args")) is not None:
-            names = fields.array("args", MAX_ARGUMENTS) if given else []
-        arguments = [native_type(name) for name in names]
+        arguments = [native_type(name) for name in fields.optional_array("args", MAX_ARGUMENTS, ["int64"] * 4)]
         result, max_text = result_type(fields.get("ret")), fields.integer("max_text", 1024, 1, MAX_TEXT)
         intercept_return = fields.optional_boolean("intercept_return")
         with self.parts.hooking.use() as (hooked, lease):
