@@ -31,11 +31,14 @@ class Tally:
         self.findings = [Finding(wanted) for _ in pattern_sizes]
         # Replaced and never changed, so that threads can read it without the lock.
         self.remaining = dict.fromkeys(range(len(pattern_sizes)), wanted)
-        self.first_gap: int | None = None
         self.bytes_examined = 0
         self.chunks_counted = 0
         self._sizes = pattern_sizes
         self._waiting: dict[int, list[PieceResult]] = {}
+
+    @property
+    def first_gap(self) -> int | None:
+        return min((finding.first_gap for finding in self.findings if finding.first_gap is not None), default=None)
 
     def add(self, chunk_number: int, results: list[PieceResult]) -> None:
         self._waiting[chunk_number] = results
@@ -62,4 +65,3 @@ class Tally:
             # If the gap cut off no match from this chunk, the next reports it, after any hits that it has before it.
             if self.findings[index].first_gap is None and result.read_ahead < max(1, self._sizes[index] - 1):
                 self.findings[index].first_gap = result.gap
-                self.first_gap = result.gap if self.first_gap is None else self.first_gap
