@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 from devtools.steps import ROOT
@@ -28,16 +28,17 @@ _HEAD = f"""\
 
 def declarations_with(plugins: Iterable[str] = ()) -> dict[str, tuple[str, list[Declaration]]]:
     """The description and declarations of each core extension, and of these bundled plugins."""
-    with tempfile.TemporaryDirectory() as home, ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as home:
         folder = DataFolder(Path(home))
         for name in plugins:
             install(name, folder.plugins, force=False)
-        app = stack.enter_context(closing(App(Settings(), folder)))
-        declared = [(entry.owner, declaration_of(entry.call)) for entry in app.engine.functions.values()]
-        return {
-            name: (extension.description, list({row.names: row for owner, row in declared if owner == name}.values()))
-            for name, extension in app.registry.extensions.items()
-        }
+        with closing(App(Settings(), folder)) as app:
+            declared = [(entry.owner, declaration_of(entry.call)) for entry in app.engine.functions.values()]
+            descriptions = {name: extension.description for name, extension in app.registry.extensions.items()}
+    return {
+        name: (description, list({row.names: row for owner, row in declared if owner == name}.values()))
+        for name, description in descriptions.items()
+    }
 
 
 def reference() -> str:

@@ -3,10 +3,11 @@ from contextlib import closing
 import pytest
 
 from memscope_mcp.backends.routines import load_routine
-from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.errors import Code
 from memscope_mcp.target import CACHE_LINE, Judge, Span
 from memscope_mcp.x64.assembler import assemble
 from tests.support.child import PAGE
+from tests.support.errors import error_of
 from tests.support.marks import needs_x64
 
 pytestmark = needs_x64
@@ -34,6 +35,4 @@ def test_it_stops_at_what_is_of_interest_unreadable_empty_or_too_long(skim, chil
 def test_nothing_is_cleared_once_the_target_has_gone(skim, child):
     block = child.map()
     child.kill()
-    with pytest.raises(MemscopeError) as raised:
-        skim((block, block + 8))
-    assert raised.value.error is Code.TARGET_EXITED
+    assert error_of(skim, (block, block + 8)).error is Code.TARGET_EXITED
