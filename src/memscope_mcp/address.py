@@ -91,7 +91,7 @@ class Names(Protocol):
     def module_base(self, name: str) -> int | None: ...
     def module_names(self) -> list[str]: ...
     def find_symbol(self, module: str, symbol: str) -> int | None: ...
-    def has_added_types(self, label: str) -> bool: ...
+    def has_added_source(self, label: str) -> bool: ...
     def typed_address(self, steps: list[Step], read_pointer: ReadPointer) -> int: ...
     def read_pointer(self, address: int) -> int: ...
 
@@ -354,9 +354,9 @@ class _Parser:
         if found := self._longest_module(longer_than=len(word) if only_a_number else 0):
             self._position += len(found[0])
             return self._module_or_symbol(*found)
-        if self._text.startswith("!", match.end()) and self._names.has_added_types(word):
-            self._position, self.needs_types = match.end(), True
-            return Symbol(word, self._symbol_name(), None)
+        if self._text.startswith("!", match.end()) and self._names.has_added_source(word):
+            self._position = match.end()
+            return self._symbol_of(word)
         if number is None:
             if word[0].isdigit() and not re.search(r"\.[a-zA-Z]", word):
                 raise self._malformed(f"{quoted(word)} is not a number")
@@ -377,8 +377,9 @@ class _Parser:
 
     def _module_or_symbol(self, module: str, base: int) -> int | Symbol:
         self._saw_module = True
-        if self._peek() != "!":
-            return base
+        return self._symbol_of(module) if self._peek() == "!" else base
+
+    def _symbol_of(self, module: str) -> Symbol:
         name = self._symbol_name()
         if (address := self._names.find_symbol(module, name)) is None:
             self.needs_types = True

@@ -3,6 +3,9 @@
 import math
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -58,3 +61,17 @@ class Token:
             self._parent.report(progress)
         else:
             self.progress = progress
+
+
+# For a plugin's source, which is asked from deep inside jobs that pass no token down.
+CURRENT: ContextVar[Token | None] = ContextVar("token", default=None)
+
+
+@contextmanager
+def working_for(token: Token) -> Iterator[None]:
+    """Make a token this thread's `CURRENT` one."""
+    earlier = CURRENT.set(token)
+    try:
+        yield
+    finally:
+        CURRENT.reset(earlier)

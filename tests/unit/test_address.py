@@ -40,7 +40,7 @@ class Names:
     def find_symbol(self, module, symbol):
         return self.module_base(module) + len(symbol)
 
-    def has_added_types(self, label):
+    def has_added_source(self, label):
         return False
 
     def typed_address(self, steps, read_pointer):

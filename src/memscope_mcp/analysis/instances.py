@@ -1,7 +1,7 @@
 """Finds a class's objects by their pointers to its vtable."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 from itertools import chain
@@ -27,11 +27,17 @@ _ROW_SIZE = 2 * np.dtype(np.int64).itemsize
 class ObjectSet(ResultSet):
     kind = "objects"
 
-    def __init__(self, description: str, found: Stored, vtables: dict[int, Vtable], status: Status) -> None:
-        """`found` has two numbers for each: where the pointer to its vtable is, and that pointer."""
+    def __init__(
+        self, description: str, found: Stored, names: Mapping[int, str], offsets: Mapping[int, int], status: Status
+    ) -> None:
+        """`found` has two numbers for each: where the pointer to its vtable is, and that pointer.
+
+        By that pointer, `names` has the class, and `offsets` the pointer's place in the object unless that is 0.
+        """
         super().__init__(description, found.size // _ROW_SIZE, status)
         self._found = found
-        self._vtables = vtables
+        self._names = names
+        self._offsets = offsets
 
     def stored(self) -> Iterator[Stored]:
         yield self._found
@@ -39,12 +45,12 @@ class ObjectSet(ResultSet):
     def rows(self, program: Program, offset: int, limit: int) -> list[dict[str, Any]]:
         rows, stacks, pointer = [], program.stacks(), program.arch.pointer
         for slot, table in self._found.load().reshape(-1, 2)[offset : offset + limit].tolist():
-            address = slot - self._vtables[table].offset
+            address = slot - self._offsets.get(table, 0)
             rows.append(
                 {
                     "address": address,
                     "at": program.symbols.describe(address),
-                    "class": self._vtables[table].name,
+                    "class": self._names[table],
                     "on_stack": any(start <= slot < end for start, end in stacks) or None,
                     "gone": read_prefix(program.memory, slot, pointer.size) != pointer.pack(table) or None,
                 }
@@ -79,10 +85,12 @@ class InstanceSearch:
             self._require_class(name, rtti, live)
         wanted = _one_for_each_object(wanted)
         tables = np.array(sorted(wanted), self._words.dtype)
-        parts = self._words.map(partial(_holders, tables)) if wanted else []
+        parts = self._words.map(partial(holders, tables)) if wanted else []
         self._program.check_alive()
         found = np.concatenate([np.empty(0, np.int64), *parts])
-        return ObjectSet(f"objects of {name}", storage.keep(found), wanted, self._words.status)
+        classes = {table: vtable.name for table, vtable in wanted.items()}
+        offsets = {table: vtable.offset for table, vtable in wanted.items()}
+        return ObjectSet(f"objects of {name}", storage.keep(found), classes, offsets, self._words.status)
 
     def _require_class(self, name: str, rtti: Rtti, live: list[Vtable]) -> None:
         """Raise `NOT_FOUND` if no module defines such a class. A search that is stopped only says so in its status."""
@@ -111,7 +119,7 @@ class InstanceSearch:
         return sorted(found)
 
 
-def _holders(tables: Array, address: int, words: Array) -> Array:
+def holders(tables: Array, address: int, words: Array) -> Array:
     """Return the address and the value of each word that is one of the sorted `tables`, in one flat array."""
     indices = np.flatnonzero((words >= tables[0]) & (words <= tables[-1]))
     indices = indices[np.isin(words[indices], tables)]

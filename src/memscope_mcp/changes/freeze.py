@@ -36,7 +36,7 @@ class _Trail:
         self.module_base = program.module_base
         self.module_names = program.module_names
         self.find_symbol = program.find_symbol
-        self.has_added_types = program.has_added_types
+        self.has_added_source = program.has_added_source
         self.typed_address = program.typed_address
 
     def read_pointer(self, address: int) -> int:

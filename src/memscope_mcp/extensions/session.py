@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from memscope_mcp.errors import Code, MemoryReadError, MemoryWriteError, MemscopeError
 from memscope_mcp.extensions.thread_members import ThreadMembers
 from memscope_mcp.functions.checks import could_be_pointer
+from memscope_mcp.program.instance_source import InstanceSource
 from memscope_mcp.program.modules import ModuleSnapshot
+from memscope_mcp.program.names.added import NameSource
+from memscope_mcp.program.view import TargetView
 from memscope_mcp.session.debug_session import AttachmentState, DebugSession
 from memscope_mcp.target.memory import PAGE_SIZE, Memory, read_prefix
 from memscope_mcp.target.process import Module
@@ -107,10 +110,26 @@ class Session(_PlatformMembers):
 
     def add_types(self, name: str, source: "TypeSource") -> None:
         """Give the target a source of types and variables, which users reach as `name!Type`, until it is detached."""
-        from memscope_mcp.extensions.plugin_types import add_source
+        from memscope_mcp.extensions.plugin_sources import add_source
+        from memscope_mcp.values.source import TypeSource
 
-        with self._session.reading() as program:
-            add_source(program.types.catalog, name, source)
+        add_source(self._session.lease().program.types.catalog.added, name, source, TypeSource, "types")
+
+    def add_names(self, name: str, source: NameSource) -> None:
+        """Give the target a source of names for code, which users see as `name!Code`, until it is detached."""
+        from memscope_mcp.extensions.plugin_sources import add_source
+
+        add_source(self._session.lease().program.name_sources, name, source, NameSource, "names")
+
+    def add_instances(self, name: str, source: InstanceSource) -> None:
+        """Give `findInstances` a runtime's classes and objects, until the target is detached."""
+        from memscope_mcp.extensions.plugin_sources import add_source
+
+        add_source(self._session.lease().program.instance_sources, name, source, InstanceSource, "instances")
+
+    def view(self) -> TargetView:
+        """Return a view of the present target, which a source may keep and use from any thread."""
+        return TargetView(self._session.lease().program)
 
     # Reading
 

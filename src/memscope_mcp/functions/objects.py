@@ -28,10 +28,13 @@ class Objects(SetFunctions):
         """The C++ class of the object that starts at an address, or has a base there, from MSVC's or the Itanium ABI's
         RTTI."""
         from memscope_mcp.program.rtti import NO_CLASS, Rtti
+        from memscope_mcp.values.model import name_of
 
         with self.session.reading() as program:
             if vtable := Rtti(program).vtable(held := program.read_pointer(address)):
                 return vtable.name
+            if added := program.types.catalog.type_of_object(address):
+                return name_of(added)
             if (module := program.modules.find_by_address(held)) and lacks(program.memory, module, READABLE):
                 detail = f"The dump lacks parts of {module.name}, and the rest names no class for that object."
                 raise MemscopeError(Code.NOT_FOUND, detail)
@@ -81,13 +84,17 @@ class Objects(SetFunctions):
         name may lack its namespaces, or have * and ?; one that fits no class is an error with the nearest names.
         options: derived (true adds subclasses), timeout_ms. A freed object that was not overwritten is found too, and
         so is a mere copy of its first word, above all on_stack."""
+        from memscope_mcp.analysis.added_instances import AddedInstanceSearch
         from memscope_mcp.analysis.instances import InstanceSearch
 
         fields = option_fields(options, "derived", "timeout_ms")
         with self.session.lease() as lease:
-            search = InstanceSearch(lease.program, self.parts.scanner.workers, self.token(lease, fields))
-            found = search.run(name, self.storage(), derived=fields.boolean("derived"))
-            if not found.count and not fields.boolean("derived"):
+            means = (lease.program, self.parts.scanner.workers, self.token(lease, fields))
+            storage, derived = self.storage(), fields.boolean("derived")
+            found = AddedInstanceSearch(*means).run(name, storage, derived=derived)
+            if found is None:
+                found = InstanceSearch(*means).run(name, storage, derived=derived)
+            if not found.count and not derived:
                 self.engine.run.note(f"No object is of {quoted(name)} itself; derived = true adds its subclasses.")
             return self.keep(lease, found)
 

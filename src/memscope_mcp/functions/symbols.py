@@ -12,6 +12,7 @@ from memscope_mcp.functions.checks import row_count
 from memscope_mcp.functions.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Integer, Text
+from memscope_mcp.program.names.added import added_code_at
 from memscope_mcp.program.names.symbol import Symbol
 from memscope_mcp.program.names.symbol_table import spelled
 from memscope_mcp.program.pages import describe_page
@@ -49,7 +50,16 @@ class SymbolLookups(Functions):
         rows: list[dict[str, Any]] = []
         with self.session.reading() as program:
             program.check_alive()
-            for module in (modules := _modules_named(program, holder)):
+            labels = list(filter(_matcher(holder), program.name_sources))
+            modules = _modules_named(program, holder, may_be_none=bool(labels))
+            for label in labels:
+                try:
+                    rows += islice(_added_rows(program, label, name), most + 1 - len(rows))
+                except MemscopeError as error:
+                    if not modules:
+                        raise
+                    self.engine.run.note(error.detail)
+            for module in modules:
                 self.engine.run.check()
                 table = program.symbols.table(module)
                 for problem in table.problems:
@@ -59,8 +69,10 @@ class SymbolLookups(Functions):
                     self.engine.run.note(f"{module.name} has indirect functions that are not bound yet: {names}.")
                 rows += islice(_rows(program, module, name), most + 1 - len(rows))
                 if len(rows) > most:
-                    self.engine.run.note(f"More than {most} symbols fit; raise the limit, or name a module.")
-                    return rows[:most]
+                    break
+            if len(rows) > most:
+                self.engine.run.note(f"More than {most} symbols fit; raise the limit, or name a module.")
+                return rows[:most]
             if not rows and "*" not in name:
                 near = program.symbols.table(modules[0]).suggestion(name) if len(modules) == 1 else ""
                 self.engine.run.note(f'No whole name fits.{near} "*{name[:80]}*" searches inside names.')
@@ -75,6 +87,11 @@ class SymbolLookups(Functions):
         with self.session.reading() as program:
             program.check_alive()
             symbol, module = program.symbols.symbol_at(address), program.modules.find_by_address(address)
+            for source in [] if symbol else program.name_sources.values():
+                try:
+                    source.code_at(address)
+                except MemscopeError as error:
+                    self.engine.run.note(error.detail)
             if module and not symbol:
                 for problem in program.symbols.table(module).problems:
                     self.engine.run.note(problem)
@@ -90,6 +107,10 @@ class SymbolLookups(Functions):
         "decoding", which is a guess. A part that MSVC moved away from its function also has that one's entry.
         Where several functions share the code, names lists them all."""
         with self.session.reading() as program:
+            if added := added_code_at(program.name_sources, address):
+                label, code = added
+                at = program.symbols.describe(code.start)
+                return {"start": code.start, "size": code.size, "at": at, "name": code.name, "source": label}
             module = module_of(program, address)
             table = program.symbols.table(module)
             if not (function := program.symbols.function_at(address)):
@@ -107,6 +128,14 @@ class SymbolLookups(Functions):
                 "source": function.source,
                 "entry": function.entry if function.entry != function.start else None,
             }
+
+
+def _added_rows(program: Program, label: str, glob: str) -> Iterator[dict[str, Any]]:
+    """Yield a row for each of a plugin's names that fits, with or without its parameters."""
+    fits = _matcher(glob)
+    for name, start, _ in program.name_sources[label].matching(glob):
+        if fits(name) or fits(name.partition("(")[0]):
+            yield {"module": label, "name": name, "address": start, "at": f"{label}!{spelled(name)}", "kind": "method"}
 
 
 def _rows(program: Program, module: Module, glob: str) -> Iterator[dict[str, Any]]:
@@ -146,12 +175,15 @@ def _shared_names(program: Program, module: Module, offset: int) -> list[str] | 
     return names if len(names) > 1 and program.images.code_around(module, module.base + offset) else None
 
 
-def _modules_named(program: Program, glob: str) -> Sequence[Module]:
+def _modules_named(program: Program, glob: str, *, may_be_none: bool) -> Sequence[Module]:
     if "*" in glob or "?" in glob:
         fits = _matcher(glob)
-        if modules := [module for module in program.modules.ordered_by_base if fits(module.name)]:
+        modules = [module for module in program.modules.ordered_by_base if fits(module.name)]
+        if modules or may_be_none:
             return modules
         raise unknown_module(glob, program.modules.names())
+    if may_be_none and not program.modules.find_all(glob) and not program.modules.find(glob):
+        return []
     return program.modules.find_all(glob) or [program.modules.require(glob)]
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from memscope_mcp.cancel import Progress, Token
+from memscope_mcp.cancel import Progress, Token, working_for
 from memscope_mcp.errors import Code, MemscopeError, suggestion
 from memscope_mcp.lua.interpreter import Interpreter
 from memscope_mcp.lua.plain import Flattener
@@ -76,7 +76,8 @@ class Engine:
         try:
             if math.isnan(timeout) or timeout <= 0:
                 raise MemscopeError(Code.TIMEOUT, f"A timeout of {timeout:g} s leaves no time; it must be above 0.")
-            results = self._evaluate(interpreter, run, source, name, args or {})
+            with working_for(run.token):
+                results = self._evaluate(interpreter, run, source, name, args or {})
         except (MemscopeError, LuaFailureError) as error:
             # A stop can also strike while the arguments or the results are converted.
             failure = error if isinstance(error, MemscopeError) else run.stop_error(run.token.stop_reason())

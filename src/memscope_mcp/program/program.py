@@ -9,8 +9,10 @@ from memscope_mcp.arch.architecture import Architecture
 from memscope_mcp.arch.conventions import Convention, convention_of
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.program.images import Images
+from memscope_mcp.program.instance_source import InstanceSource
 from memscope_mcp.program.loaded import LoadedModules
 from memscope_mcp.program.modules import ModuleSnapshot
+from memscope_mcp.program.names.added import NameSource
 from memscope_mcp.program.names.symbols import Symbols
 from memscope_mcp.program.original_code import OriginalCode
 from memscope_mcp.program.pages import covering, describe_page, too_wide
@@ -49,7 +51,10 @@ class Program:
         self.identity = target.identity
         self.dump = target.dump
         self.memory: Memory = target
-        self.loaded = LoadedModules(target, partial(Symbols, read_code=code.read, settings=settings))
+        self.name_sources: dict[str, NameSource] = {}  # those of plugins, by the name that stands before the `!`
+        self.instance_sources: dict[str, InstanceSource] = {}
+        symbols_of = partial(Symbols, read_code=code.read, settings=settings, added=self.name_sources)
+        self.loaded = LoadedModules(target, symbols_of)
         self.sources = Sources(self.loaded, settings)
         self.types = Types(target.arch, target.platform, self.loaded, settings)
         self.max_read = settings.max_read
@@ -139,13 +144,18 @@ class Program:
         return self.modules.names()
 
     def find_symbol(self, module: str, symbol: str) -> int | None:
-        symbols = self.symbols
-        holder = symbols.modules.require(module)
-        return address_of_inlined(self.sources, holder, symbol) or symbols.find(holder, symbol)
+        """Return the address of `module!symbol`. A module's own symbols come before a plugin's of the same label."""
+        symbols, address = self.symbols, None
+        if symbols.modules.find(module) or not self.has_added_source(module):
+            holder = symbols.modules.require(module)
+            address = address_of_inlined(self.sources, holder, symbol) or symbols.find(holder, symbol)
+        if address is None and (added := self.name_sources.get(module.casefold())):
+            return added.address_of(symbol)
+        return address
 
-    def has_added_types(self, label: str) -> bool:
-        """Return whether a source of types that is no module, such as a plugin's, has this name."""
-        return label.casefold() in self.types.catalog.added
+    def has_added_source(self, label: str) -> bool:
+        """Return whether a source of types or names that is no module, such as a plugin's, has this name."""
+        return label.casefold() in self.name_sources or label.casefold() in self.types.catalog.added
 
     def _confirmed_module(self, name: str) -> Module | None:
         module = self.modules.find(name)

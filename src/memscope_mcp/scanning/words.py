@@ -1,6 +1,6 @@
 """The aligned, pointer-sized words of all writable memory, for searches that look for pointers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,11 +35,19 @@ def round_down(address: int, size: int) -> int:
 class WritableWords:
     """`size` is the number of bytes in a word, and `dtype` is the type of the arrays that `map` hands out."""
 
-    def __init__(self, program: Program, workers: Workers, token: Token, *, uncached: bool = False) -> None:
+    def __init__(
+        self,
+        program: Program,
+        workers: Workers,
+        token: Token,
+        *,
+        uncached: bool = False,
+        within: Sequence[Span] = ALL_MEMORY,
+    ) -> None:
         self.size = size = program.arch.pointer_size
         self.dtype = word_dtype(program.arch)
         self.spans: list[Span] = []
-        plan = Plan(program.memory, ALL_MEMORY, WRITABLE_MEMORY.selects, uncached=uncached)
+        plan = Plan(program.memory, within, WRITABLE_MEMORY.selects, uncached=uncached)
         for chunk in plan.chunks(workers.buffers.chunk_size, size):
             # A word belongs to the chunk in which it starts.
             start = rounded_up(chunk.start, size)

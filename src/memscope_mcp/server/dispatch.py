@@ -10,7 +10,7 @@ from typing import Any
 
 from memscope_mcp.app import App
 from memscope_mcp.arguments import Arguments
-from memscope_mcp.cancel import Progress, Token
+from memscope_mcp.cancel import Progress, Token, working_for
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.scanning.scanner import scan_error
 from memscope_mcp.server.call_log import CallLog, withheld
@@ -94,7 +94,8 @@ class Dispatcher:
         tool = request.tool
         self._app.session.expect_changes()
         try:
-            return self._conclude(request, tool.run(call, request.arguments))
+            with working_for(call.token):
+                return self._conclude(request, tool.run(call, request.arguments))
         except MemscopeError as error:
             failure = error
         except Exception as error:

@@ -221,7 +221,7 @@ class _NoNames:
     def find_symbol(self, module: str, symbol: str) -> int | None:
         return self._lease().program.find_symbol(module, symbol)
 
-    def has_added_types(self, label: str) -> bool:
+    def has_added_source(self, label: str) -> bool:
         return False
 
     def typed_address(self, steps: list[Step], read_pointer: ReadPointer) -> int:

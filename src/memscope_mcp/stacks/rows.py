@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from pathlib import PureWindowsPath
 from typing import Any
 
-from memscope_mcp.address import hex_address
 from memscope_mcp.errors import MemscopeError
+from memscope_mcp.program.names.added import added_code_at
 from memscope_mcp.program.names.symbol_table import spelled
 from memscope_mcp.program.names.symbols import Symbols
 from memscope_mcp.program.program import Program
@@ -45,7 +45,9 @@ def row_text(row: Row) -> str:
 
 def _remembered_rows(program: Program, symbols: Symbols, frame: Frame) -> list[Row]:
     if not (module := symbols.modules.find_by_address(frame.instruction)):
-        return [{"address": frame.address, "at": hex_address(frame.address)}]
+        return [{"address": frame.address, "at": symbols.describe_frame(frame.address, frame.instruction)}]
+    if added_code_at(symbols.added, frame.instruction):  # a plugin's names may change while the module stays
+        return _rows(program, symbols, module, frame)
     known: dict[tuple[int, int], list[Row]] = symbols.images.facts.cache("frame rows").setdefault(module, {})
     key = frame.address, frame.instruction
     if key not in known:

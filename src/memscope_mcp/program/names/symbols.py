@@ -13,6 +13,7 @@ from memscope_mcp.formats.demangle import demangle
 from memscope_mcp.formats.pe import PeImage
 from memscope_mcp.formats.unwind import Function
 from memscope_mcp.program.images import Images
+from memscope_mcp.program.names.added import NameSource, added_code_at
 from memscope_mcp.program.names.gathering import Gathering
 from memscope_mcp.program.names.imports import Imports
 from memscope_mcp.program.names.indirect import IndirectFunctions
@@ -41,7 +42,10 @@ class FunctionRange(NamedTuple):
 class Symbols:
     """Turns addresses into names and back. `read_code` shows the code as it is without our hooks."""
 
-    def __init__(self, images: Images, read_code: flow.ReadCode, settings: Settings) -> None:
+    def __init__(
+        self, images: Images, read_code: flow.ReadCode, settings: Settings, added: dict[str, NameSource]
+    ) -> None:
+        self.added = added
         self.images = images
         self.modules = images.snapshot
         self.imports = Imports(images)
@@ -141,6 +145,9 @@ class Symbols:
 
     def function_at(self, address: int) -> FunctionRange | None:
         """Return the function around an address, by unwind data or a symbol's size, or else by decoding."""
+        if added := added_code_at(self.added, address):
+            label, code = added
+            return FunctionRange(code.start, code.start + code.size, code.start, label)
         if not (module := self.modules.find_by_address(address)) or not self.images.code_around(module, address):
             return None
         base, offset = module.base, address - module.base
@@ -161,6 +168,8 @@ class Symbols:
 
     def boundary_before(self, address: int) -> int | None:
         """Return the last place up to `address` that tables show to lie between two instructions, if it is near."""
+        if added := added_code_at(self.added, address):
+            return added[1].start
         module = self.modules.find_by_address(address)
         if not module or not (code := self.images.code_around(module, address)):
             return None
@@ -206,12 +215,14 @@ class Symbols:
         return first if known or first == code.start else None
 
     def _named(self, address: int, inside: int, code_label: _Labelling) -> str | None:
+        if added := added_code_at(self.added, inside):
+            holder, code = added
+            return _place_text(holder, code.name, address - code.start)
         with suppress(MemscopeError):
             module = self.modules.find_by_address(inside)
             if module and (found := self._label_and_start(module, inside, code_label)):
                 label, start = found
-                name = f"{module.name}!{spelled(label)}"
-                return f"{name}+{hex_address(address - start)}" if address > start else name
+                return _place_text(module.name, label, address - start)
         return None
 
     def _label_and_start(self, module: Module, address: int, code_label: _Labelling) -> tuple[str, int] | None:
@@ -263,3 +274,8 @@ class Symbols:
             if error.error is not Code.INVALID_IMAGE or not any(self.table(module).candidates()):
                 raise
             return False
+
+
+def _place_text(holder: str, label: str, offset: int) -> str:
+    name = f"{holder}!{spelled(label)}"
+    return f"{name}+{hex_address(offset)}" if offset > 0 else name

@@ -116,6 +116,13 @@ class Catalog:
                 return variable
         return None
 
+    def type_of_object(self, address: int) -> Type | None:
+        """Return the type of the object that starts at an address, if a plugin's source can tell."""
+        for source in list(self.added.values()):
+            if found := source.type_of_object(address):
+                return found
+        return None
+
     def types_in(self, label: str, name: str) -> list[Named]:
         """Return the different types that `label!name` can mean. Raises if the debug information is damaged."""
         found = []
@@ -183,8 +190,9 @@ class Catalog:
 
     def _module_named(self, label: str) -> Module | None:
         """Return the module of a name, which an added source need not have."""
-        modules = self._loaded.current().modules
-        if label.casefold() in self.added:
+        symbols = self._loaded.current()
+        modules = symbols.modules
+        if label.casefold() in self.added or label.casefold() in symbols.added:
             return None if label.casefold() == DECLARED else modules.find(label)
         if not modules.find(label):
             self._loaded.expect_changes()

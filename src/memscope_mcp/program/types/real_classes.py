@@ -45,9 +45,8 @@ def real_object(program: Program, address: int, declared: Type | None) -> Object
 
     That class must have `declared` as a base at this very address, since a mere first member has a vtable there too.
     """
-    for source in list(program.types.catalog.added.values()):
-        if found := source.type_of_object(address):
-            return Object(found, address)
+    if added := program.types.catalog.type_of_object(address):
+        return Object(added, address)
     plain = underlying(declared) if declared else None
     if isinstance(plain, Structure) and not _may_have_vtable(plain):
         return None

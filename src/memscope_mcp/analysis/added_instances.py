@@ -1,0 +1,65 @@
+"""Finds the objects of a class that a plugin's runtime knows."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+
+import numpy as np
+
+from memscope_mcp.analysis.instances import ObjectSet, holders
+from memscope_mcp.cancel import Token
+from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.program.instance_source import InstanceSource
+from memscope_mcp.program.program import Program
+from memscope_mcp.scanning.engine import Workers
+from memscope_mcp.scanning.sets import Status
+from memscope_mcp.scanning.storage import Array, Storage
+from memscope_mcp.scanning.words import WritableWords
+from memscope_mcp.target.spans import ALL_MEMORY, merged
+
+
+class AddedInstanceSearch:
+    def __init__(self, program: Program, workers: Workers, token: Token) -> None:
+        self._program = program
+        self._workers = workers
+        self._token = token
+
+    def run(self, name: str, storage: Storage, *, derived: bool) -> ObjectSet | None:
+        """Return the set, or None if the name is not that of a plugin's class."""
+        sources = self._program.instance_sources
+        label, mark, pattern = name.partition("!")
+        if mark and label.casefold() in sources:
+            sources = {label.casefold(): sources[label.casefold()]}
+        else:
+            label, pattern = "", name
+        pattern = pattern.strip().removeprefix("{").removesuffix("}")
+        for source in list(sources.values()):
+            classes = source.first_words(partial(_fits, pattern), derived=derived)
+            if classes is not None:
+                found, status = self._search(source, classes)
+                return ObjectSet(f"objects of {name}", storage.keep(found), classes, {}, status)
+        if label:
+            types = self._program.types.catalog.added.get(label.casefold())
+            near = suggestion(pattern, types.names() if types else ())
+            raise MemscopeError(Code.NOT_FOUND, f"{label} has no class {quoted(pattern)}.{near}")
+        return None
+
+    def _search(self, source: InstanceSource, classes: Mapping[int, str]) -> tuple[Array, Status]:
+        """Return each object's address and first word, in one flat array."""
+        if not classes:
+            return np.empty(0, np.int64), Status()
+        places = source.places()
+        within = ALL_MEMORY if places is None else merged(places)
+        words = WritableWords(self._program, self._workers, self._token, within=within)
+        parts = words.map(partial(holders, np.array(sorted(classes), words.dtype)))
+        hits = np.concatenate([np.empty(0, np.int64), *parts]).reshape(-1, 2)
+        live = np.fromiter(source.live(hits[:, 0]), np.int64)
+        return hits[np.isin(hits[:, 0], live)].reshape(-1), words.status
+
+
+def _fits(pattern: str, name: str) -> bool:
+    """Return whether a class has the wanted name, which may lack its namespaces and outer classes."""
+    if "*" not in pattern and "?" not in pattern:
+        return name.endswith(pattern) and name[: -len(pattern)][-1:] in ("", ".", "/", "+")
+    pattern = pattern.replace("[", "[[]")
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*[./+]{pattern}")

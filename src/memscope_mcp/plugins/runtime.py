@@ -1,0 +1,31 @@
+"""What a plugin for a runtime builds on: the view of the target, its sources of names and instances, and records."""
+
+from memscope_mcp.formats.records import I16, I32, I64, U8, U16, U32, U64, At, SignedWord, Word, layout_of
+from memscope_mcp.program.instance_source import InstanceSource
+from memscope_mcp.program.names.added import NamedCode, NameSource
+from memscope_mcp.program.view import TargetView
+from memscope_mcp.target.memory import Region, cached
+from memscope_mcp.target.process import Module
+from memscope_mcp.target.spans import Span
+
+__all__ = [
+    "I16",
+    "I32",
+    "I64",
+    "U8",
+    "U16",
+    "U32",
+    "U64",
+    "At",
+    "InstanceSource",
+    "Module",
+    "NameSource",
+    "NamedCode",
+    "Region",
+    "SignedWord",
+    "Span",
+    "TargetView",
+    "Word",
+    "cached",
+    "layout_of",
+]
