@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
@@ -20,6 +20,7 @@ _WORD = re.compile(r"[^\s+\-*()\[\]!\"]+")
 _NAME_END = re.compile(r"(?<=\S)(?=\s*(?:[+\-*)\]!]|\Z))")
 _OPERATOR_BEFORE_PATH = re.compile(r"\A[^/\\]*[+*][^/\\]*[/\\]|(?<!\+)[-+*]\s*(?:/|\w:[/\\])")
 _SYMBOL = re.compile(r"[\w?@$.:~]+")
+_REFERENCE = re.compile(r"\$([^\s+\-*()\[\].!\"]+)")
 _BRACE = re.compile(r"[{}]")
 _PREFIXED_HEX = re.compile(r"0[xX]([0-9a-fA-F]+(?:`[0-9a-fA-F]{8})?)")
 _PREFIXED_DECIMAL = re.compile(r"0[nN]([0-9]+)")
@@ -29,7 +30,7 @@ _INDEX = re.compile(r"\[\s*(-?)\s*(?:0[xX]([0-9a-fA-F]{1,16})|(?:0[nN])?([0-9]{1
 # A type that ends in a star, or is a pointer to an array. No sum can end so, though a name in braces or quotes may.
 _CAST = re.compile(r'\(((?:[^(){"]|\([^()]*\))*?(?:\*|\(\s*\*\s*\)(?:\s*\[\w*\])+))\s*\)')
 # A pointer's typedef, as in `(PPLAYER)0x10`, is told from a module in parentheses by the operand after it.
-_NAMED_CAST = re.compile(r"\(\s*([A-Za-z_][\w:.!]*)\s*\)(?=\s*(?:\w|\[(?!\s*-?\w+\s*\])))")
+_NAMED_CAST = re.compile(r"\(\s*([A-Za-z_][\w:.!]*)\s*\)(?=\s*(?:[\w$]|\[(?!\s*-?\w+\s*\])))")
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _TypedKind: TypeAlias = Literal[".", "->", "index", "cast", "*", "&"]
 
@@ -55,6 +56,11 @@ def spell_symbol(name: str) -> str | None:
     return braced if is_whole and name == name.translate(_PASTED_CHARACTERS) else None
 
 
+def spell_module(name: str) -> str:
+    """Return a module's name as it can stand in any expression."""
+    return f'"{name}"' if re.search(r"[()\[\]!]", name) or _number(name) else name
+
+
 def _closing_brace(text: str, opening: int) -> int | None:
     depth = 0
     for match in _BRACE.finditer(text, opening):
@@ -71,6 +77,16 @@ class Symbol(NamedTuple):
     address: int | None  # None if no symbol has this name, which may then be a variable's, with fields after dots
 
 
+class ModuleBase(int):
+    """A step that stands for a module's base, where no symbol follows."""
+
+
+class Reference(NamedTuple):
+    """A step that stands for `$name`."""
+
+    name: str
+
+
 class TypedStep(NamedTuple):
     """A step that needs its operand's type, or gives it one."""
 
@@ -81,7 +97,7 @@ class TypedStep(NamedTuple):
 
 
 # In postfix order. A number stands for itself, and a text is one of `OPERATORS`, "negate" or "read".
-Step: TypeAlias = int | str | Symbol | TypedStep
+Step: TypeAlias = int | str | Symbol | Reference | TypedStep
 ReadPointer: TypeAlias = Callable[[int], int]
 
 
@@ -111,6 +127,11 @@ def resolve(expression: str | int, names: Names) -> int:
 def parse(expression: str, names: Names) -> list[Step]:
     """Return the steps of an expression, of which none has been taken."""
     return _Parser(expression, names).parse()
+
+
+def with_numbers(expression: str, names: Names, sums: Mapping[int, str]) -> str:
+    """Return the expression with each of these numbers replaced by a sum, and the others in hex with 0x."""
+    return _Parser(expression, names).with_numbers(sums)
 
 
 def _evaluate(steps: list[Step], names: Names) -> int:
@@ -213,6 +234,17 @@ class _Parser:
             raise self._malformed(f"expected +, - or * but found {quoted(self._peek())}")
         base = self._bare_base()
         return [checked(step.value(base)) if isinstance(step, _Number) else step for step in self._steps]
+
+    def with_numbers(self, sums: Mapping[int, str]) -> str:
+        self.parse()
+        text, base = self._text, self._bare_base()
+        for number in reversed([step for step in self._steps if isinstance(step, _Number)]):
+            value = number.value(base)
+            before, after = text[: number.position], _WORD.sub("", text[number.position :], count=1)
+            spelled = sums.get(value, hex_address(value))
+            is_a_term = before.rstrip()[-1:] in ("", "[", "(", "+") and not after.lstrip().startswith(("*", "->", "["))
+            text = before + (spelled if is_a_term or value not in sums else f"({spelled})") + after
+        return text
 
     def _bare_base(self) -> int:
         """Return the base of the numbers that are digits alone, or raise if it could be either."""
@@ -343,7 +375,7 @@ class _Parser:
         self._position = end + 1
         return self._module_or_symbol(name, base)
 
-    def _module_or_number(self) -> int | Symbol | _Number:
+    def _module_or_number(self) -> int | Symbol | Reference | _Number:
         match = _WORD.match(self._text, self._position)
         if not match:
             raise self._malformed("expected a number or a module")
@@ -354,6 +386,9 @@ class _Parser:
         if found := self._longest_module(longer_than=len(word) if only_a_number else 0):
             self._position += len(found[0])
             return self._module_or_symbol(*found)
+        if reference := _REFERENCE.match(self._text, self._position):
+            self._position, self._saw_module, self.needs_types = reference.end(), True, True
+            return Reference(reference[1])
         if self._text.startswith("!", match.end()) and self._names.has_added_source(word):
             self._position = match.end()
             return self._symbol_of(word)
@@ -377,7 +412,7 @@ class _Parser:
 
     def _module_or_symbol(self, module: str, base: int) -> int | Symbol:
         self._saw_module = True
-        return self._symbol_of(module) if self._peek() == "!" else base
+        return self._symbol_of(module) if self._peek() == "!" else ModuleBase(base)
 
     def _symbol_of(self, module: str) -> Symbol:
         name = self._symbol_name()
@@ -415,7 +450,7 @@ class _Parser:
         return MemscopeError(
             Code.INVALID_ADDRESS,
             f"Cannot read the address {quoted(self._text)} at character {self._position + 1}: {cause}. "
-            "Valid forms: 0x7FF6A0001000, game.exe+0x10, module!export, [game.exe+0x10]+8, "
+            "Valid forms: 0x7FF6A0001000, game.exe+0x10, module!export, [game.exe+0x10]+8, $name, "
             "game!world->players[2].health, ((game!Player*)0x1A2B0)->health.",
         )
 

@@ -21,6 +21,7 @@ from memscope_mcp.paths import DataFolder, user_path
 from memscope_mcp.plugins.bundled import SUMMARIES
 from memscope_mcp.plugins.diagnostics import diagnostic
 from memscope_mcp.plugins.loader import load_plugins
+from memscope_mcp.project.projects import open_project
 from memscope_mcp.scanning.scanner import Scanner
 from memscope_mcp.scanning.sets import Sets
 from memscope_mcp.session.debug_session import DebugSession
@@ -43,6 +44,7 @@ class App:
         journals.prune()
         self.session = DebugSession(host, settings, journals)
         self.scanner = Scanner(self.session, load_routine)
+        self.session.on_attach["project"] = self._open_project  # first, so that the others can use its names
         self.session.on_attach |= {"session log": self.log.prune, "scanner": self._warm_up_when_idle}
         self.scripts = SavedScripts(folder.scripts)
         self.thread = SessionThread()
@@ -74,6 +76,9 @@ class App:
             self.registry.register(extension(parts), is_core=True)
         # On the thread that will call them, since a plugin may hold something that is bound to its thread.
         self.refused_plugins = self.thread.submit(lambda: load_plugins(folder.plugins, self.registry)).result()
+
+    def _open_project(self) -> None:
+        open_project(self.session.lease().attachment, self.scripts.folder, load_routine)
 
     def _warm_up_when_idle(self) -> None:
         """Let the scanner load its code between calls. Beside one, it would take half of the interpreter's time."""

@@ -16,6 +16,7 @@ from memscope_mcp.program.names.added import NameSource
 from memscope_mcp.program.names.symbols import Symbols
 from memscope_mcp.program.original_code import OriginalCode
 from memscope_mcp.program.pages import covering, describe_page, too_wide
+from memscope_mcp.program.saved_names import NoSavedNames, SavedNames
 from memscope_mcp.program.sources.inlined import address_of_inlined
 from memscope_mcp.program.sources.sources import Sources
 from memscope_mcp.program.types.types import Types
@@ -57,6 +58,7 @@ class Program:
         self.loaded = LoadedModules(target, symbols_of)
         self.sources = Sources(self.loaded, settings)
         self.types = Types(target.arch, target.platform, self.loaded, settings)
+        self.saved: SavedNames = NoSavedNames()
         self.max_read = settings.max_read
         self.settings = settings
         self._target = target

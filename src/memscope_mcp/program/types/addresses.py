@@ -3,12 +3,14 @@
 from contextlib import suppress
 from typing import NamedTuple
 
-from memscope_mcp.address import OPERATORS, ReadPointer, Step, Symbol, TypedStep, checked, hex_address, parse
+from memscope_mcp.address import OPERATORS, ReadPointer, Reference, Step, Symbol, TypedStep, checked, hex_address, parse
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.program.program import Program
+from memscope_mcp.program.saved_names import Definition
 from memscope_mcp.program.types.containers.contents import Contents, Held, Run
 from memscope_mcp.program.types.reader import ObjectReader
 from memscope_mcp.program.types.real_classes import bases_of, real_object, vtable_at
+from memscope_mcp.program.types.shapes import type_of_definition
 from memscope_mcp.program.types.variables import split_variable, type_of_symbol, why_untyped
 from memscope_mcp.program.types.views import contents_of
 from memscope_mcp.values.layout import field_named, fields_of, statics_of
@@ -28,6 +30,7 @@ from memscope_mcp.values.model import (
 from memscope_mcp.values.types import Scalar
 
 _SHOWN = 200  # characters of an expression in a message
+_MAX_REFERENCES = 64  # names that refer to each other in a row
 
 
 class Place(NamedTuple):
@@ -76,7 +79,7 @@ def field_type(program: Program, expression: str | int) -> Type | None:
         return None
     steps = parse(expression, program)
     last = steps[-1]
-    is_typed = isinstance(last, TypedStep) or (isinstance(last, Symbol) and last.address is None)
+    is_typed = isinstance(last, TypedStep | Reference) or (isinstance(last, Symbol) and last.address is None)
     return Walk(program, program.read_pointer).take(steps).type if is_typed else None
 
 
@@ -100,6 +103,7 @@ class Walk:
     def __init__(self, program: Program, read_pointer: ReadPointer) -> None:
         self._program = program
         self._read_pointer = read_pointer
+        self._names: dict[str, Place | None] = {}  # where each has led; None while it is being followed
 
     def take(self, steps: list[Step]) -> Place:
         stack: list[Place] = []
@@ -108,6 +112,8 @@ class Walk:
                 stack.append(Place(step))
             elif isinstance(step, Symbol):
                 stack.append(self._symbol(step))
+            elif isinstance(step, Reference):
+                stack.append(self._names.get(step.name) or self.follow(step.name))
             elif isinstance(step, TypedStep):
                 stack.append(self._typed_step(stack.pop(), step))
             elif step == "negate":
@@ -118,6 +124,26 @@ class Walk:
                 right, left = stack.pop().whole_address(), stack.pop().whole_address()
                 stack.append(Place(OPERATORS[step](left, right)))
         return stack.pop()
+
+    def follow(self, name: str, definition: Definition | None = None) -> Place:
+        """Return where `$name` leads, by its saved definition or by one that is to be tried."""
+        under_way = [f"${other}" for other, place in self._names.items() if place is None]
+        if name in self._names:
+            circle = " -> ".join([*under_way[under_way.index(f"${name}") :], f"${name}"])
+            raise _invalid(f"Names refer to each other in a circle: {circle}.")
+        if len(under_way) >= _MAX_REFERENCES:
+            raise _invalid(f"{under_way[0]} leads through more than {_MAX_REFERENCES} other names.")
+        self._names[name] = None
+        definition = definition or self._program.saved.definition_of(name)
+        place = self.take(definition.steps)
+        if found := type_of_definition(self._program, definition):
+            # A structure takes both `.` and `->`, as does a variable that is reached by its address.
+            place = Place(place.whole_address(), found, is_pointee=isinstance(underlying(found), Structure))
+        if definition.bits:
+            byte, bit = divmod(definition.bit_offset, 8)
+            place = Place(place.address + byte, place.type, bits=definition.bits, bit_offset=bit, name=f"${name}")
+        self._names[name] = place
+        return place
 
     def typed(self, place: Place) -> Place:
         """Give a place the type of its symbol, or else that of the variable or the object that starts there."""

@@ -1,0 +1,182 @@
+"""A project together with the run of its program: stores places, and finds them again."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from memscope_mcp.address import (
+    ModuleBase,
+    Reference,
+    Step,
+    Symbol,
+    checked,
+    hex_address,
+    in_pointer_range,
+    parse,
+    spell_module,
+    with_numbers,
+)
+from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.program.saved_names import Definition
+from memscope_mcp.project.records import Contents, Name, Patch, Place, Signature
+from memscope_mcp.project.signatures import Signatures
+from memscope_mcp.project.store import Store
+from memscope_mcp.session.attachment import Attachment
+from memscope_mcp.target.memory import RoutineLoader
+from memscope_mcp.target.process import Module
+from memscope_mcp.values.fields import Fields
+
+_Entry = TypeVar("_Entry", Name, Patch)
+
+
+class Project:
+    """It lasts as long as its attachment, and any thread may use it under a lease."""
+
+    def __init__(self, attachment: Attachment, path: Path, load_routine: RoutineLoader | None) -> None:
+        self.path = path
+        self.program = attachment.program
+        self._store = Store(path)
+        self._signatures = Signatures(attachment, self.contents, load_routine)
+
+    # Entries
+
+    def contents(self) -> Contents:
+        """Return what the file holds now, which the caller must not change. Raises if the file is damaged."""
+        return self._store.read()
+
+    @contextmanager
+    def changing(self) -> Iterator[Contents]:
+        """Yield what is on disk, under a lock. All that the block changes in it is stored at once, unless it raises."""
+        with self._store.changing() as contents:
+            before = contents.copy()
+            yield contents
+            if contents != before:
+                if (main := self.program.modules.program) and (build := self.build_of(main)):
+                    contents.builds.setdefault(main.name, build)
+                _share_builds(contents.names, contents.builds)
+                _share_builds(contents.patches, contents.builds)
+
+    def name(self, name: str) -> Name:
+        """Return the entry of a name, or raise `NOT_FOUND`."""
+        names = self.contents().names
+        if name not in names:
+            detail = f"There is no name {quoted(name)} in {self.path}.{suggestion(name, names)}"
+            raise MemscopeError(Code.NOT_FOUND, detail, hint="listNames lists the names, and defineName adds one.")
+        return names[name]
+
+    # Places
+
+    def place_of(self, given: Any, *, is_of_this_run: bool = True) -> Place:
+        """Return the place to store for an integer, an expression, or the table that `makeSignature` gave.
+
+        An address in a module becomes an offset in it. Any other holds in this run alone, and without `is_of_this_run`
+        not even there. An expression is parsed but not followed; `Place(text)` stores one whose module is not loaded.
+        """
+        if isinstance(given, dict):
+            return Place(_signature(given))
+        expression = hex_address(given) if isinstance(given, int) else given.strip()
+        address = _bare_address(self._parse(expression))
+        if address is not None:
+            if not (module := self.program.modules.find_by_address(address)):
+                return Place(expression, run=self.run if is_of_this_run else "")
+            name = module.name if len(self.program.modules.find_all(module.name)) == 1 else module.path
+            offset = f"{spell_module(name)}+{hex_address(address - module.base)}"
+            expression = with_numbers(expression, self.program, {address: offset})
+        builds = {module.name: self.build_of(module) for module in self._bare_modules(self._parse(expression))}
+        return Place(expression, tuple((name, build) for name, build in builds.items() if build))
+
+    def resolve(self, place: Place) -> int:
+        """Return where a stored place is now, or raise with the cause."""
+        steps = self.steps_of(place)
+        return self.program.check_address(checked(self.program.typed_address(steps, self.program.read_pointer)))
+
+    def steps_of(self, place: Place) -> list[Step]:
+        """Return the steps that lead to a place, or raise `TARGET_CHANGED` if it is of another build or run."""
+        if isinstance(place.where, Signature):
+            return [self._signatures.find(place.where)]
+        steps = self._parse(place.where)
+        address = _bare_address(steps)
+        if address is not None and place.run != self.run and (place.run or not self._bare_modules(steps)):
+            raise MemscopeError(
+                Code.TARGET_CHANGED,
+                f"{hex_address(address)} is a bare address, which holds only in the run that it was found in.",
+                hint="Find the value again, and name a path to it from scanPointerPaths.",
+            )
+        for module in self._bare_modules(steps):
+            recorded = _build_in(dict(place.builds), module) or _build_in(self.contents().builds, module)
+            if recorded and recorded != self.build_of(module):
+                raise MemscopeError(
+                    Code.TARGET_CHANGED,
+                    f"{quoted(place.where)} is an offset in another build of {module.name}, so it may lead anywhere "
+                    "now. Define it anew, or call confirmOffsets if it still holds.",
+                )
+        return steps
+
+    def build_of(self, module: Module) -> str:
+        """Return a short text that tells a module's builds apart; empty if its headers cannot be read."""
+        build = self.program.images.build_of(module)
+        return hashlib.sha256(build).hexdigest()[:12] if build else ""
+
+    @property
+    def run(self) -> str:
+        """Tells this run of the program from any other."""
+        identity = self.program.identity
+        return f"{identity.process.pid}-{identity.started}-{identity.image}"
+
+    # What the program asks
+
+    def definition_of(self, name: str) -> Definition:
+        entry = self.name(name)
+        try:
+            return Definition(self.steps_of(entry.place), entry.type, entry.count, entry.bit_offset, entry.bits)
+        except MemscopeError as error:
+            raise MemscopeError(error.error, f"${name}: {error.detail}", **error.extra) from None
+
+    def _parse(self, expression: str) -> list[Step]:
+        try:
+            return parse(expression, self.program)
+        except MemscopeError as error:
+            if error.error is not Code.MODULE_NOT_FOUND:
+                raise
+            self.program.loaded.expect_changes()
+            return parse(expression, self.program)
+
+    def _bare_modules(self, steps: list[Step]) -> list[Module]:
+        """Return the modules into which the steps go by a number, which another build would make wrong."""
+        addresses = [step for step in steps if isinstance(step, ModuleBase) and len(steps) > 1]
+        found = map(self.program.modules.find_by_address, [*addresses, _bare_address(steps) or 0])
+        return [module for module in found if module]
+
+
+def _bare_address(steps: list[Step]) -> int | None:
+    """Return the address that the steps start from, if it is a number, and no module, symbol or name."""
+    numbers = [step for step in steps if type(step) is int]
+    if not any(isinstance(step, ModuleBase | Symbol | Reference) for step in steps):
+        return max(numbers)
+    first = steps[0]
+    if type(first) is int and in_pointer_range(first) and not isinstance(steps[1], ModuleBase):
+        return first  # an array whose index is in a variable
+    return None
+
+
+def _signature(given: dict[str, Any]) -> Signature:
+    fields = Fields(given, "signature", Code.INVALID_ARGUMENT, ("module", "pattern", "offset", "portable"))
+    module, pattern = (fields.text(key, fields.get(key), 4096) for key in ("module", "pattern"))
+    return Signature(module, pattern, fields.integer("offset", 0, -(1 << 31), 1 << 31))
+
+
+def _build_in(builds: dict[str, str], module: Module) -> str:
+    return next((build for name, build in builds.items() if name.casefold() == module.normalized_name), "")
+
+
+def _share_builds(entries: dict[str, _Entry], shared: dict[str, str]) -> None:
+    """Record a module's build once for the project, and leave in an entry only a build that differs from that."""
+    for name, entry in entries.items():
+        own = tuple(
+            (module, build) for module, build in entry.place.builds if shared.setdefault(module, build) != build
+        )
+        if own != entry.place.builds:
+            entries[name] = replace(entry, place=entry.place._replace(builds=own))

@@ -1,0 +1,118 @@
+"""Finds a project's signatures: all those of a module in one scan of its code as it was before we changed it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from memscope_mcp.address import hex_address
+from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.program.hook_marks import Patch as Overwrite
+from memscope_mcp.program.hook_marks import trampolines_in
+from memscope_mcp.project.records import Contents, Name, Patch, Signature
+from memscope_mcp.scanning.pattern import MAX_PATTERN_BYTES, parse_pattern
+from memscope_mcp.session.attachment import Attachment
+from memscope_mcp.settings import MIB
+from memscope_mcp.target.memory import RoutineLoader, read_prefix
+from memscope_mcp.target.process import Module
+from memscope_mcp.target.spans import Span, merged
+
+_CHUNK = 2 * MIB
+_RETRY_SECONDS = 2  # a pattern with no hit is looked for again, since a packed program unpacks its code late
+
+
+class _Found(NamedTuple):
+    hits: list[int]  # two at most
+    moment: float
+
+    @property
+    def is_outdated(self) -> bool:
+        return not self.hits and time.monotonic() > self.moment + _RETRY_SECONDS
+
+
+class Signatures:
+    """Remembers the hits for as long as their module stays loaded. Any thread may use it."""
+
+    def __init__(
+        self, attachment: Attachment, contents: Callable[[], Contents], load_routine: RoutineLoader | None
+    ) -> None:
+        self._attachment = attachment
+        self._program = attachment.program
+        self._contents = contents
+        self._load_routine = load_routine
+        self._lock = threading.Lock()
+
+    def find(self, signature: Signature) -> int:
+        """Return a signature's place. Raises `MODULE_NOT_FOUND`, or `NOT_FOUND` for no hit and for several."""
+        module = self._program.module_named(signature.module)
+        with self._lock:
+            cache: dict[Module, dict[str, _Found]] = self._program.images.facts.cache("signatures")
+            known = cache.setdefault(module, {})
+            if signature.pattern not in known or known[signature.pattern].is_outdated:
+                patterns = dict.fromkeys([signature.pattern, *self._patterns_in(module)])
+                wanted = [pattern for pattern in patterns if pattern not in known or not known[pattern].hits]
+                known |= self._scan(module, wanted)
+            hits = known[signature.pattern].hits
+        if len(hits) == 1:
+            return hits[0] + signature.offset
+        cause = f"has no hit in {module.name}"
+        if hits:
+            places = " and ".join(f"{module.name}+{hex_address(hit - module.base)}" for hit in hits)
+            cause = f"has more than one hit, first at {places}"
+        hint = "Find the code in this build, and give what makeSignature makes of it while it is not patched."
+        raise MemscopeError(Code.NOT_FOUND, f"The signature {quoted(signature.pattern)} {cause}.", hint=hint)
+
+    def _patterns_in(self, module: Module) -> Iterator[str]:
+        contents, modules = self._contents(), self._program.modules
+        entries: list[Name | Patch] = [*contents.names.values(), *contents.patches.values()]
+        for entry in entries:
+            if isinstance(where := entry.place.where, Signature):
+                try:
+                    if modules.find(where.module) == module:
+                        yield where.pattern
+                except MemscopeError:
+                    continue  # it is told when that entry is used
+
+    def _scan(self, module: Module, patterns: list[str]) -> dict[str, _Found]:
+        from memscope_mcp.scanning.matching.matcher import Matcher
+
+        parsed = list(map(parse_pattern, patterns))
+        matcher = Matcher(parsed, 1, self._load_routine, _CHUNK + MAX_PATTERN_BYTES, lambda: None)
+        hits: list[list[int]] = [[] for _ in patterns]
+        wanted = dict.fromkeys(range(len(patterns)), 2)
+        for address, data in self._original_chunks(module):
+            for index, offsets in matcher.find(data, address, min(len(data), _CHUNK), wanted):
+                hits[index] += [address + offset for offset in offsets]
+        self._program.check_alive()
+        return {pattern: _Found(found[:2], time.monotonic()) for pattern, found in zip(patterns, hits, strict=True)}
+
+    def _original_chunks(self, module: Module) -> Iterator[tuple[int, memoryview]]:
+        """Yield the module's bytes, in chunks that overlap by the longest pattern, without our changes."""
+        memory, overwrites = self._program.memory, self._overwrites(module)
+        regions = memory.regions([Span(module.base, module.end_exclusive)])
+        buffer = memoryview(bytearray(_CHUNK + MAX_PATTERN_BYTES))
+        for span in merged(Span(region.start, region.end) for region in regions if region.readable):
+            for start in range(span.start, span.end, _CHUNK):
+                data = buffer[: memory.read_into(start, buffer[: span.end - start])]
+                for address, old, _ in overwrites:
+                    first, end = max(address, start), min(address + len(old), start + len(data))
+                    if first < end:
+                        data[first - start : end - start] = old[first - address : end - address]
+                yield start, data
+
+    def _overwrites(self, module: Module) -> list[Overwrite]:
+        """Return what any server's hooks and the journal's changes have replaced, in the order to put it back."""
+        from memscope_mcp.changes.origin import origin_of
+        from memscope_mcp.tracing.arena import possible_blocks
+
+        target, overwrites = self._attachment.target, []
+        for block in possible_blocks(target):
+            for trampoline in trampolines_in(target, block):
+                jumps = trampoline.patches()
+                if all(read_prefix(target, jump.address, len(jump.new)) == jump.new for jump in jumps):
+                    overwrites += jumps
+        for change in reversed(self._attachment.journal.changes()):
+            is_inside = module.base <= change.address < module.end_exclusive
+            if is_inside and change.origin and change.origin.is_same_as(origin_of(self._program, change.address)):
+                overwrites.append(Overwrite(change.address, change.old, change.new))
+        return overwrites

@@ -1,0 +1,76 @@
+"""Changes the text of a project's file. What has not changed keeps its comments, its order and its spelling."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tomlkit
+
+from memscope_mcp.project.reading import VERSION
+from memscope_mcp.project.records import Contents, Name, Patch
+from memscope_mcp.values.types import byte_string
+
+_HEADING = "# A project of memscope-mcp. You may edit it; a change shows at the next use.\n"
+
+
+def rewritten(text: str, before: Contents, after: Contents) -> str:
+    """Return the text that holds `after`, given the one that holds `before`."""
+    document = tomlkit.parse(text if text.strip() else _HEADING)
+    document.setdefault("version", VERSION)
+    if after.builds != before.builds:
+        _update(document.setdefault("builds", tomlkit.table()), before.builds, after.builds)
+    if after.types != before.types:
+        _update_types(document, before.types, after.types)
+    _update_entries(document, "names", before.names, after.names)
+    _update_entries(document, "patches", before.patches, after.patches)
+    return tomlkit.dumps(document)
+
+
+def _update(table: Any, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    for key in before.keys() - after.keys():
+        del table[key]
+    for key, value in after.items():
+        if before.get(key) != value:
+            table[key] = value
+
+
+def _update_types(document: Any, before: tuple[str, ...], after: tuple[str, ...]) -> None:
+    """Drop the texts that have gone, and add the new ones at the end."""
+    tables = document.setdefault("types", tomlkit.aot())
+    kept = 0
+    for text in before:
+        if after[kept : kept + 1] == (text,):
+            kept += 1
+        else:
+            del tables[kept]
+    for text in after[kept:]:
+        # TOML drops a line break at the start of a long string.
+        is_long = "\n" in text and "\r" not in text and not text.startswith("\n")
+        tables.append({"text": tomlkit.string(text, multiline=is_long)})
+
+
+def _update_entries(
+    document: Any, section: str, before: Mapping[str, Name | Patch], after: Mapping[str, Name | Patch]
+) -> None:
+    if before == after:
+        return
+    tables = document.setdefault(section, tomlkit.table(is_super_table=True))
+    for name in before.keys() - after.keys():
+        del tables[name]
+    for name, entry in after.items():
+        if name not in before:
+            tables[name] = _fields(entry)
+        elif entry != before[name]:
+            _update(tables[name], tables[name].unwrap(), _fields(entry))
+
+
+def _fields(entry: Name | Patch) -> dict[str, Any]:
+    where, builds, run = entry.place
+    fields: dict[str, Any] = {"expression": where} if isinstance(where, str) else where._asdict()
+    if isinstance(entry, Name):
+        fields |= {"type": entry.type, "count": entry.count, "bit_offset": entry.bit_offset, "bits": entry.bits}
+    else:
+        fields |= {"writes": byte_string(entry.writes), "expects": byte_string(entry.expects)}
+    own_builds = tomlkit.inline_table()
+    own_builds.update(builds)
+    fields |= {"description": entry.description, "builds": own_builds, "run": run}
+    return {key: value for key, value in fields.items() if value}
