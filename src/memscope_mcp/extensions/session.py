@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from memscope_mcp.errors import Code, MemoryReadError, MemoryWriteError, MemscopeError
 from memscope_mcp.extensions.thread_members import ThreadMembers
 from memscope_mcp.functions.checks import could_be_pointer
+from memscope_mcp.program.frame_source import FrameSource
 from memscope_mcp.program.instance_source import InstanceSource
 from memscope_mcp.program.modules import ModuleSnapshot
 from memscope_mcp.program.names.added import NameSource
@@ -120,6 +121,12 @@ class Session(_PlatformMembers):
         from memscope_mcp.extensions.plugin_sources import add_source
 
         add_source(self._session.lease().program.name_sources, name, source, NameSource, "names")
+
+    def add_frames(self, name: str, source: FrameSource) -> None:
+        """Let stacks pass through a runtime's own code, until the target is detached."""
+        from memscope_mcp.extensions.plugin_sources import add_source
+
+        add_source(self._session.lease().program.frame_sources, name, source, FrameSource, "frames")
 
     def add_instances(self, name: str, source: InstanceSource) -> None:
         """Give `findInstances` a runtime's classes and objects, until the target is detached."""

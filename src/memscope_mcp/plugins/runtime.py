@@ -1,6 +1,7 @@
 """What a plugin for a runtime builds on: the view of the target, its sources of names and instances, and records."""
 
 from memscope_mcp.formats.records import I16, I32, I64, U8, U16, U32, U64, At, SignedWord, Word, layout_of
+from memscope_mcp.program.frame_source import FrameSource, StackFrame
 from memscope_mcp.program.instance_source import InstanceSource
 from memscope_mcp.program.names.added import NamedCode, NameSource
 from memscope_mcp.program.view import TargetView
@@ -17,6 +18,7 @@ __all__ = [
     "U32",
     "U64",
     "At",
+    "FrameSource",
     "InstanceSource",
     "Module",
     "NameSource",
@@ -24,6 +26,7 @@ __all__ = [
     "Region",
     "SignedWord",
     "Span",
+    "StackFrame",
     "TargetView",
     "Word",
     "cached",

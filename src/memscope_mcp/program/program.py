@@ -8,6 +8,7 @@ from memscope_mcp.address import ADDRESS_LIMIT, ReadPointer, Step, hex_address, 
 from memscope_mcp.arch.architecture import Architecture
 from memscope_mcp.arch.conventions import Convention, convention_of
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.program.frame_source import FrameSource
 from memscope_mcp.program.images import Images
 from memscope_mcp.program.instance_source import InstanceSource
 from memscope_mcp.program.loaded import LoadedModules
@@ -53,6 +54,7 @@ class Program:
         self.dump = target.dump
         self.memory: Memory = target
         self.name_sources: dict[str, NameSource] = {}  # those of plugins, by the name that stands before the `!`
+        self.frame_sources: dict[str, FrameSource] = {}
         self.instance_sources: dict[str, InstanceSource] = {}
         symbols_of = partial(Symbols, read_code=code.read, settings=settings, added=self.name_sources)
         self.loaded = LoadedModules(target, symbols_of)

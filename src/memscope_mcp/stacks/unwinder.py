@@ -6,7 +6,7 @@ from dataclasses import replace
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.program.program import Program
-from memscope_mcp.stacks import by_code, guessing
+from memscope_mcp.stacks import added, by_code, guessing
 from memscope_mcp.stacks.code_map import CodeMap
 from memscope_mcp.stacks.frames import Found, Frame, Stack
 from memscope_mcp.stacks.linux import checked_tables, thread_starts
@@ -22,6 +22,7 @@ MOST_FRAMES = 100_000
 # The first that knows the code decides, so those with proof come first.
 _STEPPERS: tuple[Stepper, ...] = (
     linux_hooks.step,
+    added.step,
     windows.step,
     checked_tables.step,
     thread_starts.step_new_thread,

@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import MemscopeError
+from memscope_mcp.program.names.added import NamedCode, added_code_at
 from memscope_mcp.program.original_code import OriginalCode
 from memscope_mcp.program.program import Program
 from memscope_mcp.session.attachment import Attachment
@@ -86,6 +87,7 @@ class StackReader:
         self._memos: dict[tuple[int, bool], StackMemo[EventStack]] = {}  # by `stack_of`'s last arguments
         self._places: dict[tuple[int, bool, bool], _Place] = {}
         self._stacks: dict[tuple[tuple[_Place, ...], bool], EventStack] = {}
+        self._generated: dict[int, NamedCode | None] = {}  # what plugins had at each place outside modules
         self._unnamed: deque[_Place] = deque()
         self._doubtful: list[Span] = []  # where one module has taken another's place, at an unknown moment
         self._doubtful_until = self._resting_until = self._next_refresh = 0.0
@@ -118,6 +120,7 @@ class StackReader:
             if (started := perf_counter()) + _CREDIT_SECONDS > self._resting_until:
                 with suppress(MemscopeError):
                     has_changed = self._target.has_other_modules()
+                    self._forget_replaced_code()
                     self._resting_until = max(self._resting_until, started) + _REST_FACTOR * (perf_counter() - started)
                     if has_changed:
                         self.refresh()
@@ -175,6 +178,8 @@ class StackReader:
                 self.program.loaded.expect_changes()
                 self._memos, self._places = {}, {}  # an address may have a name now
             self._code = [region for region in self._target.regions() if region.executable]
+            self.program.name_sources.update(self._attachment.program.name_sources)
+            self.program.frame_sources.update(self._attachment.program.frame_sources)
             self._is_refreshed = True
             self._next_refresh = perf_counter() + _REST_FACTOR * (perf_counter() - started)
 
@@ -188,6 +193,24 @@ class StackReader:
         self._memos, self._places, self._stacks = {}, {}, {}
         # Reading a large program's symbols again would take seconds.
         self.program.images.facts.cache("symbols").update(self._attachment.program.images.facts.cache("symbols"))
+
+    def _forget_replaced_code(self) -> None:
+        """Unwind and name all stacks anew if a runtime has put other code at one of their places."""
+        for address, before in self._generated.items():
+            if (added := added_code_at(self.program.name_sources, address)) and added[1] != before:
+                self._memos, self._places, self._generated = {}, {}, {}
+                return
+
+    def _note_place(self, place: _Place) -> None:
+        """Have a new place named. A runtime's names are only in its memory, so they cannot wait."""
+        address, sources = place.frame.instruction, self.program.name_sources
+        added = added_code_at(sources, address)
+        if sources and not self.program.modules.find_by_address(address):
+            self._generated[address] = added[1] if added else None
+        if added:
+            place.lines  # noqa: B018
+        else:
+            self._unnamed.append(place)
 
     def _from_return_address(self, copy: NotingCopy, depth: int) -> Stack:
         """Unwind a thread that is at a function's entry, where the caller is known without any unwind data."""
@@ -204,14 +227,14 @@ class StackReader:
     def _intern(self, frames: list[Frame], reason: str | None) -> EventStack:
         """Return the one stack that stands for all with these frames, wherever they lie."""
         if max(len(self._stacks), len(self._places)) >= MOST_STACKS:
-            self._places, self._stacks = {}, {}
+            self._places, self._stacks, self._generated = {}, {}, {}
         places, is_doubtful = [], False
         for frame in frames:
             is_doubtful |= any(start <= frame.address < end for start, end in self._doubtful)
             guessed = frame.guessed or is_doubtful
             if (key := (frame.address, frame.is_interrupted, guessed)) not in self._places:
                 self._places[key] = _Place(replace(frame, registers={}, cfa=None, guessed=guessed), self.program)
-                self._unnamed.append(self._places[key])
+                self._note_place(self._places[key])
             places.append(self._places[key])
         return self._stacks.setdefault((tuple(places), bool(reason)), EventStack(tuple(places), reason))
 

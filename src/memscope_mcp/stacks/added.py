@@ -1,0 +1,42 @@
+"""Steps by what plugins know of their runtimes' frames."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from memscope_mcp.errors import MemscopeError
+from memscope_mcp.program.frame_source import StackFrame
+from memscope_mcp.stacks.frames import Found, Frame
+from memscope_mcp.stacks.walk import End, Walk
+
+
+def step(walk: Walk, frame: Frame) -> Frame | End | None:
+    """Return the caller that a plugin gives. One that fails, as all do once the target has ended, knows nothing."""
+    arch = walk.arch
+    missing: list[MemscopeError] = []
+
+    def word(address: int) -> int:
+        try:
+            return walk.word(address)
+        except MemscopeError as error:
+            missing.append(error)
+            raise
+
+    for label, source in list(walk.program.frame_sources.items()):
+        asked = StackFrame(arch, frame.instruction, frame.is_interrupted, dict(frame.registers), word)
+        with suppress(MemscopeError):
+            if (registers := source.caller_of(asked)) is None:
+                continue
+            if not _is_usable(walk, registers):
+                return End(f"The plugin {label} has given a caller without its instruction and stack pointers.")
+            frame.cfa = registers[arch.stack_pointer]
+            return Frame(registers[arch.instruction_pointer], dict(registers), Found.TABLE)
+        if missing:  # the caller lies beyond the copy, so a guess could only be wrong
+            return End(missing[-1].detail)
+    return None
+
+
+def _is_usable(walk: Walk, registers: object) -> bool:
+    arch = walk.arch
+    if not isinstance(registers, Mapping) or not {arch.instruction_pointer, arch.stack_pointer} <= registers.keys():
+        return False
+    return all(isinstance(value, int) and 0 <= value < 1 << arch.bits for value in registers.values())
