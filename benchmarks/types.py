@@ -45,15 +45,23 @@ def _measure_cpython(report: Report, home: Path, pid: int) -> None:
         found = server.lua(f'return getType("{module.name}!{name}")')
         expect((found["size"], len(found["fields"]) > 3), (expected.get(name, found["size"]), True))
 
-    first_times, later_times, gdbs_times, growths = [], [], [], []
+    def memory_growth() -> float:
+        with Server(home) as server:
+            server.ok("attach", pid=pid)
+            server.ok("scan", pattern="48 8B", limit=1)  # or else the scanner would load NumPy meanwhile
+            server.lua("return 1")
+            before = usage(server.pid())
+            for name in names:
+                ours(server, name)
+            return usage(server.pid()).peak_mebibytes - before.mebibytes
+
+    first_times, later_times, gdbs_times = [], [], []
     for _ in range(ROUNDS):
         with Server(home) as server:
             attaching = seconds(lambda: server.ok("attach", pid=pid))
             server.lua("return 1")
-            before = usage(server.pid())
             first_times.append(attaching + seconds(lambda: ours(server, FIRST)))
             later_times += [seconds(lambda name=name: ours(server, name)) for name in LATER]
-            growths.append(usage(server.pid()).peak_mebibytes - before.mebibytes)
         if gdb.INSTALLED:
             gdbs_times.append(seconds(lambda: expect("tp_name" in gdb.print_type(module, FIRST), True)))
     for title, times, target in (
@@ -63,7 +71,7 @@ def _measure_cpython(report: Report, home: Path, pid: int) -> None:
         time = statistics.median(times)
         peers = [lead("gdb", statistics.median(gdbs_times) / time, target)] if gdb.INSTALLED else []
         report.row(title, duration(time), *peers)
-    growth = statistics.median(growths)
+    growth = memory_growth()
     ratios = [] if WINDOWS else [at_most(growth * MIB / _bytes_of_types(module), 3, "× their bytes")]
     report.row("The server's memory for these types", f"{number(growth)} MiB", *ratios)
     _measure_array(report, home, pid, module.name)

@@ -3,7 +3,6 @@
 import gc
 import json
 import sys
-import threading
 from pathlib import Path
 
 from memscope_mcp.backends import native_host, open_dump
@@ -31,7 +30,6 @@ from memscope_mcp.settings import Settings
 from memscope_mcp.tracing.service import TracingService
 
 _DETACH_SECONDS = 10
-_NEXT_CALL_SECONDS = 0.2  # a client that has its next call ready sends it sooner
 
 
 class App:
@@ -82,9 +80,7 @@ class App:
 
     def _warm_up_when_idle(self) -> None:
         """Let the scanner load its code between calls. Beside one, it would take half of the interpreter's time."""
-        timer = threading.Timer(_NEXT_CALL_SECONDS, self.thread.submit, [self.scanner.warm_up])
-        timer.daemon = True
-        timer.start()
+        self.thread.run_when_idle(self.scanner.warm_up)
 
     def attach_dump(self, path: str | Path) -> Lease:
         return self.session.attach_dump(open_dump(user_path(path), self.settings, self.folder.spill))
