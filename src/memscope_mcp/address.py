@@ -21,6 +21,8 @@ _NAME_END = re.compile(r"(?<=\S)(?=\s*(?:[+\-*)\]!]|\Z))")
 _OPERATOR_BEFORE_PATH = re.compile(r"\A[^/\\]*[+*][^/\\]*[/\\]|(?<!\+)[-+*]\s*(?:/|\w:[/\\])")
 _SYMBOL = re.compile(r"[\w?@$.:~]+")
 _REFERENCE = re.compile(r"\$([^\s+\-*()\[\].!\"]+)")
+# A name with any fields after it, and not that of a module's file
+_BARE_SYMBOL = re.compile(r"[A-Za-z_][\w:]*+(?=$|->|\[|\.(?!(?:exe|dll|so|pyd|sys|drv|x86|x86_64)\b))", re.IGNORECASE)
 _BRACE = re.compile(r"[{}]")
 _PREFIXED_HEX = re.compile(r"0[xX]([0-9a-fA-F]+(?:`[0-9a-fA-F]{8})?)")
 _PREFIXED_DECIMAL = re.compile(r"0[nN]([0-9]+)")
@@ -455,7 +457,9 @@ class _Parser:
         )
 
     def _unknown_module(self, name: str) -> MemscopeError:
-        advice = "A function is written module!name, and findSymbols searches." if name.isidentifier() else ""
+        advice = ""
+        if (symbol := _BARE_SYMBOL.match(name)) and f"{name}!" not in self._text:
+            advice = f'A function or a variable is written module!{symbol[0]}; findSymbols("{symbol[0]}") finds it.'
         return unknown_module(name, self._names.module_names(), advice)
 
 

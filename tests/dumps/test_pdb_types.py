@@ -234,3 +234,16 @@ def test_damage_gives_only_our_own_error():
         except MemscopeError as error:
             outcomes[error.error] += 1
     assert set(outcomes) == {"read", Code.INVALID_IMAGE}
+
+
+def test_a_bare_name_passes_over_a_pdb_without_types_but_not_one_of_another_build(shared_server, attach, tmp_path):
+    (tmp_path / "game.pdb").write_bytes(game().pdb())
+    modules = [
+        module("Q:\\game.exe", BASE, 0x40000, code_view=code_view()),
+        module("Q:\\engine.dll", BASE + 0x40000, 0x40000, code_view=code_view("engine.pdb")),
+    ]
+    for content, error in [(Types().pdb(), None), (game().pdb(age=4), "AMBIGUOUS_TYPE")]:
+        (tmp_path / "engine.pdb").write_bytes(content)
+        attach(minidump([(DATA, data())], full=False, modules=modules))
+        script = 'local _, failure = getType("Player") return failure and failure.error'
+        assert shared_server.ok("lua", script=script)["results"].get("return") == error

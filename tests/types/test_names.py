@@ -1,12 +1,15 @@
 """Which type a name without a module means."""
 
+import shutil
+import subprocess
 from io import BytesIO
 
 import pytest
 
 from memscope_mcp.formats import elf
+from memscope_mcp.formats.dwarf.types.outline import Outliner
 from memscope_mcp.formats.image import Image
-from tests.support.child import EXE, PROGRAMS, WINDOWS, Child
+from tests.support.child import EXE, LIBRARY_SUFFIX, PROGRAMS, WINDOWS, Child
 from tests.support.marks import needs_x64
 
 pytestmark = needs_x64
@@ -59,6 +62,22 @@ def test_a_field_is_frozen_as_it_is_written(game):
     game.lua(f'unfreezeValue("{GAME}!tint.green")')
 
 
+def test_a_variable_without_its_module_gets_the_way_out(game):
+    for address in ("world", "world.tick", "world->players[2].health", "[world.leader]+8"):
+        assert 'findSymbols("world")' in game.fails("INVALID_ADDRESS", "read", address=address)["detail"]
+    for address in ("world.dll+8", "libworld.so.6", "world!tick"):
+        assert "findSymbols" not in game.fails("INVALID_ADDRESS", "read", address=address)["detail"]
+
+
+def test_a_bare_name_reads_only_the_modules_that_mention_it(session, child, monkeypatch):
+    child.symbol(PROGRAMS / "typed" / f"typed_v5{LIBRARY_SUFFIX}", "typed")
+    types, outlined, outline = session.attach(None, child.pid).program.types, [], Outliner.outline
+    monkeypatch.setattr(Outliner, "outline", lambda self, unit: outlined.append(unit) or outline(self, unit))
+    assert not types.catalog.types_anywhere("game::Absent") and not outlined
+    assert types.named("game::Box<short, 3>::Lid").size == 2
+    assert len({id(unit.sections) for unit in outlined}) == 1
+
+
 if not WINDOWS:
 
     def damaged_copy(source, folder, offset):
@@ -77,3 +96,20 @@ if not WINDOWS:
         error = server.lua_failure("AMBIGUOUS_TYPE", 'getType("Record")')
         assert "damaged_typed_v5.so" in error["detail"] and error["choices"] == ["typed_v5.so!Record"]
         assert server.lua('return getType("typed_v5.so!Record").fields[1].name') == "low"
+
+    def with_another_debug_file(folder):
+        debug, library = shutil.copy(PROGRAMS / "typed" / "typed_v4.so", folder / "split.debug"), folder / "split.so"
+        whole = PROGRAMS / "typed" / "typed_v2.so"
+        subprocess.run(["objcopy", "--strip-debug", f"--add-gnu-debuglink={debug}", whole, library], check=True)
+        return library
+
+    def without_its_shared_file(folder):
+        return shutil.copy(PROGRAMS / "typed" / "typed_dwz.so", folder / "split.so")
+
+    @pytest.mark.parametrize("made", [with_another_debug_file, without_its_shared_file])
+    def test_a_library_whose_debug_file_is_refused_is_not_passed_over(server, child, tmp_path, made):
+        child.symbol(PROGRAMS / "typed" / "typed_v5.so", "typed")
+        child.symbol(made(tmp_path), "typed")
+        error = server.lua_failure("AMBIGUOUS_TYPE", 'getType("Record")')
+        assert "split.so" in error["detail"] and error["choices"] == ["typed_v5.so!Record"]
+        assert "split.so" in server.lua_failure("UNKNOWN_TYPE", 'getType("Absent")')["detail"]

@@ -96,6 +96,11 @@ class Units:
     def _type_units(self) -> dict[int, "Unit"]:
         return {unit.signature: unit for unit in (*self, *self.old_type_units) if unit.type_offset}
 
+    def contain(self, text: bytes) -> bool:
+        """Return whether these bytes are in any section that can hold a name."""
+        is_own = any(text in self.sections[name] for name in ("str", "line_str", "info", "types"))
+        return is_own or bool(self._shared and self._shared.contain(text))
+
     def starting_at(self, offset: int) -> "Unit":
         if offset not in self._units:
             self._units[offset] = Unit(self, offset)

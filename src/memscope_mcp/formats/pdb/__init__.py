@@ -4,3 +4,5 @@ purepdb takes the file apart into streams and records. It knows no types. Its ow
 whole file, and give an inlined function neither its lines, its caller nor its class, so those parts are ours. The
 layouts are in Microsoft's cvinfo.h.
 """
+
+STRIPPED = "it has no types, like most public PDBs and those that /PDBSTRIPPED makes"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.formats.image import malformed
+from memscope_mcp.formats.pdb import STRIPPED
 from memscope_mcp.formats.pdb.definitions import is_unnamed
 from memscope_mcp.formats.pdb.file import PdbFile, reading
 from memscope_mcp.formats.pdb.global_symbols import (
@@ -47,7 +48,7 @@ class PdbTypes(TypeSource):
                 raise malformed("it has no types, since /DEBUG:FASTLINK leaves them in the object files")
             self._table = TypeTable(self.file, complete, self._reading, self._static_member)
             if not self._table.records.count and not self.file.has_private_symbols():
-                raise malformed("it has no types, like most public PDBs and those that /PDBSTRIPPED makes")
+                raise malformed(STRIPPED)
             self._symbols = GlobalSymbols(self.file)
         self.type_at = self._table.type_at
 

@@ -2,16 +2,16 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, cast
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.formats.pdb import STRIPPED
 from memscope_mcp.program.images import Images
 from memscope_mcp.program.loaded import LoadedModules
 from memscope_mcp.program.names.file_search import NOT_USED
 from memscope_mcp.program.types.containers.stand_ins import stand_in
-from memscope_mcp.program.types.dwarf import open_dwarf_types, refuse_split_dwarf
+from memscope_mcp.program.types.dwarf import DwarfTypes, open_dwarf_types, refuse_split_dwarf
 from memscope_mcp.program.types.pdb_types import open_pdb_types
 from memscope_mcp.settings import Settings
 from memscope_mcp.target.process import Module
@@ -28,7 +28,7 @@ DECLARED = "user"  # stands for a module in the names of the types that the user
 Opener = Callable[[Images, Module, Settings, Completer], TypeSource | None]
 
 _OPENERS: list[Opener] = [open_dwarf_types, refuse_split_dwarf, open_pdb_types]
-_DAMAGE = (Code.INVALID_IMAGE, Code.LIMIT_EXCEEDED)  # unlike debug information that is just not there
+_DAMAGE = (Code.INVALID_IMAGE, Code.LIMIT_EXCEEDED)  # unlike a plugin's source that has nothing to tell yet
 
 
 class Named(NamedTuple):
@@ -47,7 +47,7 @@ class Named(NamedTuple):
         return without_typedefs(self.type)
 
 
-class _Search(NamedTuple):
+class Search(NamedTuple):
     found: list[Named]
     damage: list[str]  # why some sources could not be searched
 
@@ -61,7 +61,7 @@ class Catalog:
         self._settings = settings
         self._lock = threading.RLock()
         self._completing: set[tuple[int, str]] = set()
-        self._everywhere: tuple[object, dict[str, _Search]] = (None, {})  # for one list of modules
+        self._everywhere: tuple[object, dict[str, Search]] = (None, {})  # for one list of modules
 
     def modules(self) -> Sequence[Module]:
         return self._loaded.current().modules.in_load_order
@@ -145,16 +145,26 @@ class Catalog:
         module = self._loaded.current().modules.program
         return self._types_of(module, name) if module else []
 
+    def search(self, name: str) -> Search:
+        """Return the types of a name in all sources, and why others that may have it cannot be read."""
+        found, damage = [], []
+        for label, source in list(self.added.items()):
+            try:
+                found += _numbered(label, name, source.types_named(name))
+            except MemscopeError as error:
+                if error.error is Code.TARGET_EXITED:
+                    raise
+                if error.error in _DAMAGE:
+                    damage.append(error.detail)
+        in_modules = self._search_modules(name)
+        return Search(found + in_modules.found, damage + in_modules.damage)
+
     def types_anywhere(self, name: str) -> list[Named]:
         """Return the types of a name in all sources, of which several may be copies.
 
         Raises if there are some and a source is damaged, since the one that is meant may be in that.
         """
-        found, damage = self._types_of_all_modules(name)
-        found, damage = list(found), list(damage)
-        for label, source in reversed(list(self.added.items())):
-            with _noting(damage):
-                found[:0] = _numbered(label, name, source.types_named(name))
+        found, damage = self.search(name)
         if found and damage:
             names = [row.full_name for row in distinct_of(found)]
             detail = f"{quoted(name, 200)} may also be in debug information that cannot be read. {damage[0]}"
@@ -207,20 +217,23 @@ class Catalog:
                 known[name] = _numbered(module.name, name, found)
         return known[name]
 
-    def _types_of_all_modules(self, name: str) -> _Search:
+    def _search_modules(self, name: str) -> Search:
         symbols = self._loaded.current()
         if self._everywhere[0] is not symbols:
             self._everywhere = (symbols, {})
         known = self._everywhere[1]
         if name not in known:
-            search = _Search([], [])
+            found, damage = [], []
             for module in symbols.modules.in_load_order:
-                with _noting(search.damage):
-                    search.found.extend(self._types_of(module, name))
-            # A refused file counts only here, since Windows's own libraries often have a PDB without types.
-            if main := symbols.modules.program:
-                search.damage.extend(error.detail for error in self.failures_of(main) if NOT_USED in error.detail)
-            known[name] = search
+                damage += [error.detail for error in self.failures_of(module) if _is_refused_file(error)]
+                try:
+                    if any(_may_have(source, name) for source in self.sources_of(module)):
+                        found += self._types_of(module, name)
+                except MemscopeError as error:
+                    if error.error is Code.TARGET_EXITED:
+                        raise
+                    damage.append(error.detail)
+            known[name] = Search(found, damage)
         return known[name]
 
     def _kinds_of(self, module: Module) -> list[TypeSource | MemscopeError]:
@@ -275,12 +288,10 @@ def _numbered(label: str, name: str, found: Iterable[Type]) -> list[Named]:
     return [Named(label, f"{name}#{number}", each) for number, each in enumerate(types, 1)]
 
 
-@contextmanager
-def _noting(damage: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except MemscopeError as error:
-        if error.error is Code.TARGET_EXITED:
-            raise
-        if error.error in _DAMAGE:
-            damage.append(error.detail)
+def _may_have(source: TypeSource, name: str) -> bool:
+    return not isinstance(source, DwarfTypes) or source.may_have(name)
+
+
+def _is_refused_file(failure: MemscopeError) -> bool:
+    """A PDB without types, as Windows's own libraries have, hides nothing."""
+    return NOT_USED in failure.detail and STRIPPED not in failure.detail

@@ -48,6 +48,13 @@ class DwarfTypes(TypeSource):
     def type_of_local(self, key: object) -> Type | None:
         return self.type_of(key) if isinstance(key, Entry) else None
 
+    def may_have(self, name: str) -> bool:
+        """Return False if it is quick to see that there is no type of this name."""
+        with self.reading():
+            if self.file.shared_name:
+                _ = self.file.units.shared  # raises if it is missing
+            return self._index.may_have(name)
+
     def types_named(self, name: str) -> Sequence[Type]:
         with self.reading():
             places = self._copies.without_copies(self._index.types_named(name))

@@ -103,15 +103,9 @@ class Lookup:
 
     def _damage(self, name: str) -> str:
         """Return sentences on the debug information that could not be searched for a name."""
-        causes = []
+        causes = self._catalog.search(name).damage
         for module in self._catalog.modules():
             causes += [error.detail for error in self._catalog.failures_of(module) if error.error is not Code.NOT_FOUND]
-        for _, sources in self._catalog.holders(""):
-            for source in sources:
-                try:
-                    source.types_named(name)
-                except MemscopeError as error:
-                    causes.append(error.detail)
         return "".join(f" {cause}" for cause in list(dict.fromkeys(causes))[:_NEAREST])
 
 

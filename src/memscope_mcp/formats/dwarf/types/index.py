@@ -11,6 +11,7 @@ from memscope_mcp.settings import MIB
 from memscope_mcp.values.model import MAX_NESTING
 
 _GCC_INTEGER = re.compile(r"\b(long long|long|short) (unsigned )?int\b")
+_LAST_WORD = re.compile(r"\b\w*$", re.ASCII)
 _OFFSET_BITS = 40
 _OFFSET_MASK = (1 << _OFFSET_BITS) - 1
 _NAME_BYTES_PER_BYTE = 16  # of DWARF. A full name repeats those of its scopes, so damage could make it any size
@@ -85,6 +86,14 @@ class Index:
         self._room = 16 * MIB  # for the characters of full names
         self._is_read = False
         self._failure: Exception | None = None
+
+    def may_have(self, name: str) -> bool:
+        """Return False if the name's last word is nowhere in the file, which is far quicker to see than its entries."""
+        if self._is_read or self._failure:
+            return True
+        outer, bracket, _ = name.partition("<")
+        word = _LAST_WORD.search(outer)
+        return not word or self._file.contain((word[0] + (bracket or "\0")).encode())
 
     def type_names(self) -> list[str]:
         return list(self._whole(self._types))
