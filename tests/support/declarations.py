@@ -15,10 +15,12 @@ INTEGERS |= {"long": 32, "long long": 64, "unsigned long long": 64}
 NUMBERS = [*INTEGERS, "float", "double", "long double", "wchar_t", "void *"]
 
 
-def types_of(text, abi):
-    """Return the types of a text by name, with no program to ask for others."""
+def types_of(text, abi, program=None):
+    """Return the types of a text by name. `program` has the others that it may use."""
 
     def outside(name):
+        if program and name in program:
+            return program[name]
         raise MemscopeError(Code.UNKNOWN_TYPE, f"there is no type {name}.")
 
     declarations = Parser(abi).parse(Preprocessor(predefined(abi), abi).run(text))

@@ -13,14 +13,19 @@ from memscope_mcp.values.layout import fields_of
 from memscope_mcp.values.model import underlying
 from tests.support.declarations import RandomDeclarations, disagreements, types_of
 
-LINUX, I386, WINDOWS, WIN32 = ABIS = [Abi(False, 8), Abi(False, 4), Abi(True, 8), Abi(True, 4)]
+LINUX, I386, WINDOWS, WIN32 = ABIS = [Abi("gcc", 8), Abi("gcc", 4), Abi("msvc", 8), Abi("msvc", 4)]
+MINGW, MINGW32 = Abi("mingw", 8), Abi("mingw", 4)
 COMPILERS = {
     "gcc": (LINUX, False, ["gcc"]),
     "gcc-m32": (I386, False, ["gcc", "-m32"]),
     "g++": (LINUX, True, ["g++"]),
     "g++-m32": (I386, True, ["g++", "-m32"]),
-    "mingw": (WINDOWS, False, ["x86_64-w64-mingw32-gcc", "-mms-bitfields"]),
-    "mingw32": (WIN32, False, ["i686-w64-mingw32-gcc", "-mms-bitfields"]),
+    "mingw": (MINGW, False, ["x86_64-w64-mingw32-gcc"]),
+    "mingw32": (MINGW32, False, ["i686-w64-mingw32-gcc"]),
+    "mingw++": (MINGW, True, ["x86_64-w64-mingw32-g++"]),
+    "mingw32++": (MINGW32, True, ["i686-w64-mingw32-g++"]),
+    "like-msvc": (WINDOWS, False, ["x86_64-w64-mingw32-gcc", "-mms-bitfields"]),
+    "like-msvc32": (WIN32, False, ["i686-w64-mingw32-gcc", "-mms-bitfields"]),
 }
 
 IDA = """/* 12 */
@@ -167,6 +172,65 @@ if sys.platform == "linux" and all(shutil.which(command[0]) for _, _, command in
 )
 def test_sizes_on_linux_i386_windows_and_win32(text, sizes):
     assert [types_of(text, abi)["A"].size for abi in ABIS] == sizes
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("struct A { char c; long double x; };", [32, 16]),
+        ("struct A { char c; double x; long y; wchar_t z; };", [24, 24]),
+        ("struct B { virtual ~B(); char b; }; struct A : B { char a; };", [16, 8]),
+        ("enum A { X = 1LL << 40 };", [8, 8]),
+        ("#if defined _WIN32 && defined __MINGW32__\nstruct A { char a : 1; int b : 1; };\n#endif", [8, 8]),
+    ],
+)
+def test_sizes_with_mingw(text, sizes):
+    assert [types_of(text, abi)["A"].size for abi in (MINGW, MINGW32)] == sizes
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        "int x; //0x%04X",
+        "int x; //0x%04X how many",
+        "int x; // 0x%x",
+        "int x; // +0x%X the count",
+        "int x; // Offset: 0x%X",
+        "int x; // 0x%04X(0x0004)(Edit)",
+        "int x; /* 0x%X */",
+        "/* 0x%04X */ int x; // the count",
+        "/*+0x%03x*/ int x;",
+        "int x : 3; //0x%04X",
+    ],
+)
+def test_a_stated_offset_is_checked(field):
+    text = f"struct A {{\n char c;\n {field}\n}};"
+    assert [layout(text % offset, "A", WINDOWS)[1]["x"] for offset in (4, 1)] == [4, 1]
+    with pytest.raises(MemscopeError, match="Line 3: x would be at 0x4"):
+        types_of(text % 8, WINDOWS)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "class A {\n int x; //0x0000\n char c; //0x0004\n}; //Size: 0x%04X",
+        "class A { int x; char c; };//Size=0x%04X",
+        "struct A // sizeof=0x%X\n{ int x; char c; };",
+        "typedef struct { int x; char c; } A, *PA; /* size: 0x%X */",
+        "union A { int x; char c[5]; }; //Size: 0x%04X",
+    ],
+)
+def test_a_stated_size_is_checked(text):
+    assert [layout(text % size, "A", WINDOWS)[0] for size in (8, 5)] == [8, 5]
+    with pytest.raises(MemscopeError, match=r"Line 1: A would have 0x8 bytes .* says 0x40"):
+        types_of(text % 0x40, WINDOWS)
+
+
+def test_offsets_in_an_anonymous_member_count_from_either_start():
+    text = "struct A {\n int a; // 0x80 if hidden\n struct {\n int b;\n int c; //0x%X\n };\n};"
+    assert [layout(text % offset, "A", LINUX)[1]["c"] for offset in (4, 8)] == [8, 8]
+    with pytest.raises(MemscopeError, match="Line 5: c would be at 0x8"):
+        types_of(text % 12, LINUX)
 
 
 def test_ida():

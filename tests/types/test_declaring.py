@@ -2,6 +2,7 @@
 
 import struct
 
+from tests.support.child import EXE, PROGRAMS, Child, built_for
 from tests.support.manual import examples
 from tests.support.marks import both_widths
 
@@ -73,3 +74,18 @@ def test_a_declared_type_serves_in_a_cast_and_a_freeze(server, child):
     assert server.lua(f"return readValue('{field}')") == 731
     server.lua(f"freezeValue('{field}', nil, 999)")
     assert child.peek(other + 0x1C, 4) == struct.pack("<i", 999)
+
+
+def test_a_huge_text_stops_at_the_timeout_and_changes_nothing(server):
+    fields = "for n = 1, 120000 do rows[n] = ('int (*f%x)[2];'):format(n) end"
+    script = f"local rows = {{}} {fields} defineTypes('struct Huge {{' .. table.concat(rows) .. '}};')"
+    assert server.call("lua", script=script, timeout=0.5)["error"] == "TIMEOUT"
+    server.lua_failure("UNKNOWN_TYPE", "getType('Huge')")
+
+
+@both_widths
+def test_a_program_of_gcc_or_mingw_has_its_own_long_double(shared_server, bits):
+    with Child(built_for(bits, PROGRAMS / f"containers{EXE}")) as program:
+        shared_server.ok("attach", pid=program.pid)
+        size = shared_server.lua("return defineTypes('struct A { char c; long double x; };')[1].size")
+    assert size == (32 if bits == 64 else 16)

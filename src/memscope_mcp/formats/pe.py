@@ -21,6 +21,8 @@ _PDB70 = b"RSDS"
 _NO_DIRECTORY = pe.DataDirectory(0, 0)
 _HINT_SIZE = 2  # of the number before an imported name
 _RVA_BASED = 1  # among the attributes of a delayed import
+_MAJOR_VERSION_OF_LD, _VERSION_OF_LLD = 2, (14, 0)
+_MINGW_TEXT = b"Mingw-w64 runtime failure"
 _MOST_LIBRARIES, _MOST_IMPORTS, _MOST_EXPORTS, _MOST_DEBUG_ENTRIES = 4096, 1 << 17, 1 << 20, 64
 
 
@@ -77,6 +79,14 @@ class PeImage:
     def is_managed(self) -> bool:
         """Whether it is a .NET assembly, which may hold compiled code too."""
         return self.directory(pe.DIRECTORY_COM_DESCRIPTOR) != _NO_DIRECTORY
+
+    def is_from_mingw(self) -> bool:
+        """Return whether GNU's linker wrote it, or LLVM's did and put MinGW's runtime into it."""
+        header = self.optional_header
+        if (header.major_linker_version, header.minor_linker_version) != _VERSION_OF_LLD:
+            return header.major_linker_version == _MAJOR_VERSION_OF_LD
+        constants = (row for row in self.section_headers() if row.name.startswith(b".rdata"))
+        return any(_MINGW_TEXT in self._image.bytes_at(row.virtual_address, row.virtual_size) for row in constants)
 
     def directory(self, index: int) -> pe.DataDirectory:
         """Return a data directory, which is all zeros if the image has none of that kind."""

@@ -33,6 +33,8 @@ class OptionalHeader(NamedTuple):
     """The data directories follow it."""
 
     magic: U16
+    major_linker_version: U8
+    minor_linker_version: U8
     address_of_entry_point: Annotated[U32, At(16)]
     image_base: Annotated[Word, At(24, x86=28)]
     section_alignment: U32

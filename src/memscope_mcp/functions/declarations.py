@@ -22,7 +22,7 @@ class TypeDeclarations(Functions):
 
         with self.session.reading() as program:
             program.check_alive()
-            defined = program.types.define(text)
+            defined = program.types.define(text, self.engine.run.check)
             if altered := [row.named.name for row in defined if row.status in ("replaced", "changed")]:
                 more = f" and {len(altered) - 10} more" if len(altered) > 10 else ""
                 self.engine.run.note(f"defineTypes has redefined {', '.join(altered[:10])}{more}.")

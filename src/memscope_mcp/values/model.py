@@ -67,6 +67,7 @@ class Array:
 
     element: "Type"
     count: int | None
+    is_vector: bool = False  # such as `__m128`, which is aligned as a whole
 
     @property
     def size(self) -> int:
@@ -81,6 +82,7 @@ class Array:
 class Typedef:
     name: str
     target: "Type"
+    align: int = 0  # if the source asks for one
 
     @property
     def size(self) -> int:
@@ -145,6 +147,8 @@ class Body(NamedTuple):
     bases: Sequence[Base] = ()
     statics: Sequence[Static] = ()
     template_arguments: Sequence["Type | int"] = ()
+    alignment: int | None = None  # what the source asks for the whole, or 0. None if that is not recorded
+    member_alignment: int = 0  # the greatest that it asks for a member
 
 
 # Gives an object's value in its own way, as for a container. It takes an `ObjectReader` and the `Object`.

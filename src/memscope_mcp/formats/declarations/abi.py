@@ -1,7 +1,7 @@
 """What a platform's compiler makes of the types that need no declaration."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from memscope_mcp.values.model import VOID, Array, Body, Encoding, Member, Structure, Type, base_type, pointer_to
 
@@ -48,17 +48,29 @@ NUMBER_WORDS = {"void", "bool", "_Bool", "char", "wchar_t", "short", "int", "lon
 NUMBER_WORDS |= {"unsigned", "__int8", "__int16", "__int32", "__int64", "__int128"}
 
 
+# `gcc` is Linux's, and stands for Clang there too. MinGW has GCC's classes, with Windows's numbers and bit-fields.
+Compiler: TypeAlias = Literal["gcc", "mingw", "msvc"]
+
+
 class Abi(NamedTuple):
-    is_msvc: bool  # or else System V's, with the C++ rules of GCC and Clang
+    compiler: Compiler
     pointer_size: int
 
     @property
+    def is_msvc(self) -> bool:
+        return self.compiler == "msvc"
+
+    @property
+    def is_windows(self) -> bool:
+        return self.compiler != "gcc"
+
+    @property
     def long_size(self) -> int:
-        return 4 if self.is_msvc else self.pointer_size
+        return 4 if self.is_windows else self.pointer_size
 
     def alignment_of_number(self, size: int) -> int:
-        is_i386 = not self.is_msvc and self.pointer_size == 4
-        return 4 if is_i386 and size in (8, 12) else size
+        is_i386 = not self.is_windows and self.pointer_size == 4
+        return 4 if size == 12 or (is_i386 and size == 8) else size
 
     def type_named(self, name: str) -> Type | None:
         """Return one of C's types, or one that Windows, IDA, Ghidra or ReClass takes for granted."""
@@ -72,7 +84,7 @@ class Abi(NamedTuple):
         if name == "GUID":
             parts = [self._known("DWORD"), self._known("WORD"), self._known("WORD"), Array(self._known("BYTE"), 8)]
             members = [Member(f"Data{index + 1}", (0, 4, 6, 8)[index], part) for index, part in enumerate(parts)]
-            return Structure(name, "struct", 16, lambda: Body(members))
+            return Structure(name, "struct", 16, lambda: Body(members, alignment=4))
         number = self._number(name)
         return base_type(name, *number) if number else None
 
@@ -83,7 +95,7 @@ class Abi(NamedTuple):
 
     def _number(self, name: str) -> tuple[Encoding, int] | None:
         if name == "wchar_t":
-            return ("unsigned char", 2) if self.is_msvc else ("char", 4)
+            return ("unsigned char", 2) if self.is_windows else ("char", 4)
         if name in ("long double", "double long", "longdouble"):
             return ("float", 8) if self.is_msvc else ("x87", 8 + self.pointer_size)
         signs = [word for word in name.split() if word in ("signed", "unsigned")]

@@ -32,6 +32,7 @@ def take_attribute(cursor: Cursor, into: Attributes, scope: str) -> bool:
         cursor.group()
     elif word in ("alignas", "_Alignas", "DECLSPEC_ALIGN"):
         cursor.take()
+        into.has_alignas |= word != "DECLSPEC_ALIGN"
         into.alignments.append(Expression(cursor.group().tokens, scope, line))
     elif word in ("__attribute__", "__attribute", "__declspec", "_declspec"):
         cursor.take()

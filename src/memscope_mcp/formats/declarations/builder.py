@@ -54,6 +54,7 @@ _MAX_CLASSES = 256  # in which one name is looked for
 class _Progress(threading.local):
     def __init__(self) -> None:
         self.unfinished: list[Definition | Constant] = []
+        self.check: Callable[[], None] = lambda: None
 
 
 class Builder:
@@ -86,6 +87,15 @@ class Builder:
             return self._undeclared(written)
         kind = cast(Literal["struct", "union", "class", "enum"], written.tag or "struct")
         return Incomplete(written.name, kind, lambda _: self._completed(written))
+
+    @contextmanager
+    def stoppable(self, check: Callable[[], None]) -> Iterator[None]:
+        """Let `check` stop this thread's work for a while, by raising."""
+        earlier, self._progress.check = self._progress.check, check
+        try:
+            yield
+        finally:
+            self._progress.check = earlier
 
     def check(self, assertions: Sequence[Expression]) -> None:
         """Raise if an assertion is false, or if one of the pointers so far leads to an array that cannot be made."""
@@ -165,6 +175,7 @@ class Builder:
     # Shapes
 
     def _shape(self, written: Written | Alias, line: int = 0) -> Shape:
+        self._progress.check()
         match written:
             case Reference():
                 definition = self._definition(written)
@@ -194,7 +205,7 @@ class Builder:
         if align := self._alignment(definition.attributes):
             if self._abi.is_msvc and align < shape.align:
                 raise refusal(definition.line, "MSVC cannot lower an alignment in a typedef. Use #pragma pack.")
-            return shape._replace(align=align, required=align)
+            return shape.least_aligned()._replace(align=align, required=align)
         return shape
 
     def _shape_of_undeclared(self, reference: Reference) -> Shape:
@@ -212,7 +223,7 @@ class Builder:
         if reference.name in VECTORS:
             shape = shape._replace(align=shape.size, required=shape.size)
         if self._abi.type_named(reference.name):
-            self._given[reference.name] = shape = shape._replace(is_plain=True)
+            self._given[reference.name] = shape = shape.most_aligned()._replace(is_plain=True, is_end_open=False)
         return shape
 
     def _array(self, written: ArrayOf) -> Shape:
@@ -223,7 +234,7 @@ class Builder:
             raise refusal(written.line, f"an array cannot have {count} elements. A type may have 4 GiB at most.")
         if element.depth >= MAX_DEPTH:
             raise _too_deep(written.line)
-        if element.size % element.align and element.is_align_known:
+        if element.size % element.align:
             raise refusal(written.line, "the elements of this array are smaller than their alignment.")
         return element._replace(type=Array(element.type, count), size=size, depth=element.depth + 1)
 
@@ -231,7 +242,7 @@ class Builder:
         align = 0
         for expression in attributes.alignments:
             if self._begins_type(Cursor(expression.tokens, expression.line), expression.scope):
-                value = self._shape_in(Cursor(expression.tokens, expression.line), expression.scope).align
+                value = self._alignment_in(Cursor(expression.tokens, expression.line), expression.scope)
             else:
                 value = self._number(expression).value
             if not 0 <= value <= _MAX_ALIGNMENT or value & value - 1:
@@ -270,7 +281,9 @@ class Builder:
         if isinstance(inner, Structure) and shape.empties and shape.size == 1 and not record.is_cpp:
             raise refusal(field.line, "an empty structure has one size in C and another in C++. Use char, or nothing.")
         if self._abi.is_msvc and self._asks_for_alignment(field.type):
-            shape = shape._replace(required=shape.align)
+            shape = shape._replace(required=shape.align, most_required=shape.most_align)
+        if field.attributes.has_alignas and align >= shape.align:
+            shape = shape.least_aligned()
         return Slot(shape, field.line, bool(field.name), field.attributes.packed, align, bits, place)
 
     def _asks_for_alignment(self, written: Written | Definition | None) -> bool:
@@ -326,11 +339,12 @@ class Builder:
         pieces: list[Piece] = []
         size_t = Number(0, 8 * self._abi.pointer_size, False)
         while cursor.text:
+            self._progress.check()
             token = cursor.peek()
             if cursor.accept("sizeof"):
                 pieces.append(size_t.holding(self._shape_in(cursor.group(), scope).size))
             elif cursor.accept("alignof", "_Alignof"):
-                pieces.append(size_t.holding(self._shape_in(cursor.group(), scope).align))
+                pieces.append(size_t.holding(self._alignment_in(cursor.group(), scope)))
             elif cursor.accept("offsetof", "__builtin_offsetof", "FIELD_OFFSET"):
                 pieces.append(size_t.holding(self._offset_in(cursor.group(), scope)))
             elif token.text == "(" and self._begins_type(Cursor([cursor.peek(1), cursor.peek(2)], token.line), scope):
@@ -358,6 +372,13 @@ class Builder:
         if cursor.text:
             raise cursor.unexpected("')'")
         return self._shape(written, cursor.peek().line)
+
+    def _alignment_in(self, cursor: Cursor, scope: str) -> int:
+        line, shape = cursor.peek().line, self._shape_in(cursor, scope)
+        if shape.most_align > shape.align:
+            cause = f"debug information does not tell the alignment of {name_of(shape.type)}. Write its number."
+            raise refusal(line, cause)
+        return shape.align
 
     def _offset_in(self, cursor: Cursor, scope: str) -> int:
         line = cursor.peek().line

@@ -1,4 +1,4 @@
-"""Where compilers put bases and fields: the rules of System V with GCC's C++, and those of MSVC."""
+"""Where compilers put bases and fields: the rules of GCC on Linux, of MinGW and of MSVC."""
 
 import zlib
 from collections.abc import Sequence
@@ -22,7 +22,20 @@ class Shape(NamedTuple):
     is_plain: bool | None = True
     empties: int = 0  # a bit for each empty class within it; see `empties_of`
     depth: int = 0
-    is_align_known: bool = True
+    most_align: int = 0  # where debug information leaves the alignment open, it is from `align` up to this
+    most_required: int = 0
+    has_virtual_bases: bool = False
+    is_end_open: bool = False  # `base_size` may be more, up to its size
+
+    @property
+    def is_align_open(self) -> bool:
+        return self.most_align > self.align or self.most_required > self.required
+
+    def least_aligned(self) -> "Shape":
+        return self._replace(most_align=0, most_required=0)
+
+    def most_aligned(self) -> "Shape":
+        return self._replace(align=max(self.align, self.most_align), required=max(self.required, self.most_required))
 
 
 class Slot(NamedTuple):
@@ -67,7 +80,9 @@ def empties_of(name: str, is_empty: bool, parts: Sequence[Shape]) -> int:
 
 
 def lay_out(plan: Plan, abi: Abi) -> Layout:
-    return _Msvc(plan, abi).run() if abi.is_msvc else _SystemV(plan, abi).run()
+    if abi.is_msvc:
+        return _Msvc(plan, abi).run()
+    return _Mingw(plan, abi).run() if abi.is_windows else _Gcc(plan, abi).run()
 
 
 class _Placer:
@@ -96,7 +111,7 @@ class _Placer:
         return start
 
 
-class _SystemV(_Placer):
+class _Gcc(_Placer):
     def run(self) -> Layout:
         plan = self.plan
         if plan.packed and (plan.bases or plan.has_virtuals or any(not slot.shape.is_plain for slot in plan.slots)):
@@ -110,11 +125,7 @@ class _SystemV(_Placer):
         for slot in plan.slots:
             if plan.is_union:
                 self.next = 0
-            if slot.bits is not None:
-                self.fields.append(self._put_bits(slot, slot.bits))
-            else:
-                natural = 1 if slot.packed or plan.packed else slot.shape.align
-                self.fields.append(self.put(slot, self._capped(max(natural, slot.align))))
+            self.fields.append(self._put_field(slot) if slot.bits is None else self._put_bits(slot, slot.bits))
         self._check_empty_bases()
         align, data_size = max(self.align, plan.align), rounded_up(self.end, 8) // 8
         least = max([data_size, 0 if plan.slots else 1, *(base.size for base in plan.bases if not base.base_size)])
@@ -130,6 +141,12 @@ class _SystemV(_Placer):
         self.bases[index] = rounded_up(self.next // 8, align) if base.base_size else 0
         if base.base_size:
             self.move_to(8 * (self.bases[index] + base.base_size))
+
+    def _natural_align(self, slot: Slot) -> int:
+        return 1 if slot.packed or self.plan.packed else self._capped(slot.shape.align)
+
+    def _put_field(self, slot: Slot) -> int:
+        return self.put(slot, max(self._natural_align(slot), self._capped(slot.align)))
 
     def _put_bits(self, slot: Slot, bits: int) -> int:
         unit, is_packed = 8 * slot.shape.align, slot.packed or self.plan.packed
@@ -154,6 +171,44 @@ class _SystemV(_Placer):
         for slot in self.plan.slots:
             if seen & slot.shape.empties:
                 raise refusal(slot.line, "this field has an empty class that is also a base. Leave that base out.")
+
+
+class _Mingw(_Gcc):
+    """As with MSVC, adjacent bit-fields share a whole unit of their type if their types have one size."""
+
+    _unit_size = 0  # of the bit-field just before, if there is one
+    _free_bits = 0
+
+    def _put_field(self, slot: Slot) -> int:
+        # GCC asks whether a field is aligned before it skips the rest of the unit, and then only aligns for the type.
+        last_bit = self.next - self._free_bits
+        seems_aligned = self._free_bits and slot.align and last_bit % (8 * self._capped(slot.align)) == 0
+        self._unit_size = self._free_bits = 0
+        if seems_aligned:
+            self.align = max(self.align, self._capped(slot.align))
+            slot = slot._replace(align=0)
+        return super()._put_field(slot)
+
+    def _put_bits(self, slot: Slot, bits: int) -> int:
+        size, align = slot.shape.size, self._natural_align(slot)
+        if bits or self._unit_size:
+            self.align = max(self.align, align if bits else self._capped(slot.shape.align))
+        if self.plan.is_union:
+            self.move_to(bits)
+            return 0
+        if slot.place is not None:
+            self.next, self._free_bits = 8 * slot.place, 0
+        elif size != self._unit_size and (bits or self._unit_size):
+            self.move_to(rounded_up(self.next, 8 * align))
+            self._free_bits = 0
+        if not bits:
+            self._unit_size = self._free_bits = 0
+            return self.next
+        if bits > self._free_bits:
+            self.move_to(self.next + 8 * size)
+            self._unit_size, self._free_bits = size, 8 * size
+        self._free_bits -= bits
+        return self.next - self._free_bits - bits
 
 
 class _Msvc(_Placer):

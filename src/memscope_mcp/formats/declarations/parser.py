@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, cast
 
@@ -54,9 +54,10 @@ class _Place:
 
 
 class Parser:
-    """Serves one text."""
+    """Serves one text. `check` raises to stop the work."""
 
-    def __init__(self, abi: Abi) -> None:
+    def __init__(self, abi: Abi, check: Callable[[], None] = lambda: None) -> None:
+        self._check = check
         self._abi = abi
         self._found = Declarations()
         self._records: list[Record] = []
@@ -72,8 +73,8 @@ class Parser:
         if self._is_cpp:
             self._found.short_names.clear()
         for record in self._only_declared:
-            if self._abi.is_msvc and not self._is_cpp and counts[record.name.rpartition("::")[2]] == 1:
-                cause = f"{record.name} takes room in MSVC's C, but none in C++. Remove its name, or move it out."
+            if self._abi.is_windows and not self._is_cpp and counts[record.name.rpartition("::")[2]] == 1:
+                cause = f"{record.name} takes room in C on Windows, but none in C++. Remove its name, or move it out."
                 raise refusal(record.line, cause)
         return self._found
 
@@ -91,6 +92,7 @@ class Parser:
 
     def _read_block(self, cursor: Cursor, place: _Place) -> None:
         while cursor.text:
+            self._check()
             word, line = cursor.text, cursor.peek().line
             if cursor.accept(";"):
                 continue
@@ -134,6 +136,7 @@ class Parser:
             self._finish_without_declarator(cursor.expect(";"), base, specifiers, place)
             return
         while True:
+            self._check()
             attributes = replace(specifiers.attributes, alignments=list(specifiers.attributes.alignments))
             declarator = read_declarator(cursor, base, attributes, place.scope)
             if "typedef" in specifiers.words:
@@ -146,12 +149,16 @@ class Parser:
             else:
                 self._read_variable(cursor, declarator, specifiers, place)
             if not cursor.accept(","):
-                cursor.expect(";")
+                end = cursor.expect(";")
+                # After a field, a comment gives that field's size.
+                if isinstance(base, Record) and base.stated_size is None and not place.record:
+                    base.stated_size = end.stated_size
                 return
 
     def _finish_without_declarator(self, end: Token, base: Written, specifiers: _Specifiers, place: _Place) -> None:
         if isinstance(base, Record):
-            base.stated_size = end.stated
+            if base.stated_size is None:
+                base.stated_size = end.stated_size
             if place.record and not base.name:
                 place.record.fields.append(Field("", base, base.line, specifiers.attributes))
                 return
@@ -199,7 +206,7 @@ class Parser:
             record.is_plain = False
         if not place.is_public:
             record.is_plain = False
-        stated = None if parts else cursor.peek().stated
+        stated = cursor.peek().stated_offset
         if cursor.text == ";" and record.fields and record.fields[-1].line == line:
             stated = None  # it may speak of the line's first field
         if not parts and (numbered := _GHIDRA_FIELD.fullmatch(name)):
@@ -363,6 +370,7 @@ class Parser:
             line = cursor.peek().line
             record.bases.append(Reference(cursor.name(), "", place.scope, line))
         record.pack = cursor.peek().pack
+        record.stated_size = cursor.peek(-1).stated_size or cursor.peek().stated_size  # where IDA has it
         self._read_block(cursor.group("{"), _Place(record.name or place.scope, record, record.kind != "class"))
         if cursor.peek(-1).pack != record.pack:
             raise refusal(record.line, "#pragma pack changes within this structure, and compilers differ on that.")
@@ -382,6 +390,7 @@ class Parser:
             del self._found.types[found.name]  # it was only announced
         body = cursor.group("{")
         while body.text:
+            self._check()
             line, name = body.peek().line, body.name()
             take_attributes(body, Attributes(), place.scope)
             if name in found.values:

@@ -1,6 +1,6 @@
 """Follows the lines that begin with `#`: macros without arguments, conditions that are certain, and `#pragma pack`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from memscope_mcp.errors import Code, quoted
@@ -27,18 +27,20 @@ class _Condition:
 
 def predefined(abi: Abi) -> Macros:
     """Return the macros that tell the platform and the width."""
-    is_wide = abi.pointer_size == 8
-    facts = {"_WIN32": abi.is_msvc, "_WIN64": abi.is_msvc and is_wide, "__cplusplus": False, "__APPLE__": False}
-    facts |= dict.fromkeys(["_M_X64", "_M_AMD64"], abi.is_msvc and is_wide) | {"_M_IX86": abi.is_msvc and not is_wide}
-    facts |= dict.fromkeys(["__x86_64__", "__LP64__"], not abi.is_msvc and is_wide)
-    facts |= {"__linux__": not abi.is_msvc, "__i386__": not abi.is_msvc and not is_wide}
+    is_wide, is_windows, is_gnu = abi.pointer_size == 8, abi.is_windows, not abi.is_msvc
+    facts = {"__cplusplus": False, "__APPLE__": False, "__linux__": not is_windows, "_WIN32": is_windows}
+    facts |= dict.fromkeys(["_WIN64", "_M_X64", "_M_AMD64"], is_windows and is_wide)
+    facts |= {"_M_IX86": is_windows and not is_wide, "__LP64__": not is_windows and is_wide}
+    facts |= {"__x86_64__": is_gnu and is_wide, "__i386__": is_gnu and not is_wide}
+    facts |= {"__MINGW32__": is_gnu and is_windows, "__MINGW64__": is_gnu and is_windows and is_wide}
     return {name: [Token("number", "1", 0)] if holds else None for name, holds in facts.items()}
 
 
 class Preprocessor:
-    """Serves one text. `macros` then has its macros, with those that it was given."""
+    """Serves one text. `macros` then has its macros, with those that it was given. `check` raises to stop the work."""
 
-    def __init__(self, macros: Macros, abi: Abi) -> None:
+    def __init__(self, macros: Macros, abi: Abi, check: Callable[[], None] = lambda: None) -> None:
+        self._check = check
         self.macros = dict(macros)
         self._abi = abi
         self._conditions: list[_Condition] = []
@@ -47,8 +49,9 @@ class Preprocessor:
         self._count = 0
 
     def run(self, text: str) -> list[Token]:
-        lines, tokens = list(lines_of(text)), []
+        lines, tokens = list(lines_of(text, self._check)), []
         for index, line in enumerate(lines):
+            self._check()
             if line[0].kind == "directive":
                 self._follow(line, lines[index + 1] if index + 1 < len(lines) else [])
             elif self._is_active():
@@ -145,11 +148,12 @@ class Preprocessor:
             raise refusal(line, cause, Code.LIMIT_EXCEEDED)
         found = []
         for token in tokens:
+            self._check()
             macro, at = self.macros.get(token.text), line if inside else token.line
             if macro is _WITH_ARGUMENTS:
                 raise refusal(at, f"{token.text} is a macro with arguments. Write out what it stands for.")
             if macro is None or token.text in inside:
-                found.append(Token(token.kind, token.text, at, self._pack, token.stated))
+                found.append(Token(token.kind, token.text, at, self._pack, token.stated_offset, token.stated_size))
             else:
                 found += self._expanded(macro, at, (*inside, token.text))
         return found

@@ -18,6 +18,7 @@ class Attributes:
     packed: bool = False
     unaligned: bool = False  # MSVC's word for what a pointer leads to, and IDA's for `packed`
     alignments: list[Expression] = field(default_factory=list)
+    has_alignas: bool = False  # which, unlike an attribute, may not ask for less than the type has
 
 
 class Reference(NamedTuple):
@@ -51,7 +52,7 @@ class Field(NamedTuple):
     attributes: Attributes
     bits: Expression | None = None
     place: Expression | None = None  # what follows `@`
-    stated: int | None = None  # its offset according to ReClass's comment or Ghidra's name
+    stated_offset: int | None = None  # by its comment, or by the name that Ghidra gave it
 
 
 @dataclass(eq=False)
@@ -65,7 +66,7 @@ class Record:
     fields: list[Field] = field(default_factory=list)
     has_virtuals: bool = False
     is_plain: bool | None = True  # "plain old data", whose padding GCC leaves alone. None if compilers disagree
-    stated_size: int | None = None
+    stated_size: int | None = None  # by its comment
     is_cpp: bool = False  # whether its text has anything that only C++ has
 
 

@@ -1,7 +1,7 @@
 """The words of a text of declarations, each with its line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
@@ -21,7 +21,14 @@ _PIECE = re.compile(
     |(?P<mark>::|<<|>>|<=|>=|==|!=|&&|\|\||->|.)""",
     re.VERBOSE | re.DOTALL,
 )
-_RECLASS_COMMENT = re.compile(r"//(?:Size[:=] ?)?(0x[0-9A-F]{4,8})\b")
+# A number with words after it may be a value, as in `/* 0x80 if hidden */`, unless its form is that of an offset.
+_OFFSET_COMMENT = re.compile(
+    r"""(?://|/\*)\s*(?:\+|(?:offset|off)\b[:=]?\s*\+?)(0x[0-9a-f]{1,8})\b
+    |(?://|/\*)\s*(0x[0-9a-f]{1,8})\s*(?:\*/|\(0x|$)
+    |//\s*(0x[0-9a-f]{4,8})\b""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_SIZE_COMMENT = re.compile(r"(?://|/\*)\s*size(?:of)?\s*[:=]\s*(0x[0-9a-f]{1,8})\b", re.IGNORECASE)
 
 
 class Token(NamedTuple):
@@ -29,28 +36,36 @@ class Token(NamedTuple):
     text: str
     line: int
     pack: int = 0  # what `#pragma pack` says here, if anything
-    stated: int | None = None  # the offset or size in a comment of ReClass's that follows it
+    stated_offset: int | None = None  # by a comment that follows it, or for a `;` by one that begins its line
+    stated_size: int | None = None  # by a comment that follows it
 
 
 def refusal(line: int, cause: str, code: Code = Code.INVALID_DECLARATION) -> MemscopeError:
     return MemscopeError(code, f"Line {line}: {cause}", line=line)
 
 
-def lines_of(text: str) -> Iterator[list[Token]]:
+def lines_of(text: str, check: Callable[[], None]) -> Iterator[list[Token]]:
     """Yield the tokens of each line that has any. A backslash or a comment may join lines."""
     line = 1
     tokens: list[Token] = []
+    leading_offset = None
     for piece in _PIECE.finditer(text.replace("\r\n", "\n").replace("\r", "\n") + "\n"):
+        check()
         kind, found = piece.lastgroup or "", piece[0]
         if kind == "newline":
             if tokens:
                 yield tokens
-            tokens = []
+            tokens, leading_offset = [], None
         elif kind == "comment":
             if found.startswith("/*") and not found[2:].endswith("*/"):
                 raise refusal(line, "this comment is never closed.")
-            if tokens and (stated := _RECLASS_COMMENT.match(found)):
-                tokens[-1] = tokens[-1]._replace(stated=int(stated[1], 16))
+            if tokens:
+                tokens[-1] = _with_comment(tokens[-1], found)
+            else:
+                leading_offset = _number_in(_OFFSET_COMMENT, found)
+        elif found == ";":
+            tokens.append(Token(kind, found, line, stated_offset=leading_offset))
+            leading_offset = None
         elif kind != "space":
             is_call = kind == "name" and len(tokens) == 1 and piece.string.startswith("(", piece.end())
             is_macro = is_call and tokens[0].kind == "directive" and tokens[0].text.endswith("define")
@@ -58,6 +73,19 @@ def lines_of(text: str) -> Iterator[list[Token]]:
         line += found.count("\n")
     if tokens:
         yield tokens
+
+
+def _with_comment(token: Token, comment: str) -> Token:
+    if token.stated_offset is None:
+        token = token._replace(stated_offset=_number_in(_OFFSET_COMMENT, comment))
+    if token.stated_size is None:
+        token = token._replace(stated_size=_number_in(_SIZE_COMMENT, comment))
+    return token
+
+
+def _number_in(form: re.Pattern[str], comment: str) -> int | None:
+    found = form.match(comment)
+    return int(found[found.lastindex or 0], 16) if found else None
 
 
 def spelled(tokens: Sequence[Token]) -> str:

@@ -5,11 +5,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
-from memscope_mcp.formats.declarations.abi import Abi
+from memscope_mcp.formats.declarations.abi import Abi, Compiler
 from memscope_mcp.formats.declarations.builder import Builder
 from memscope_mcp.formats.declarations.parser import Parser
 from memscope_mcp.formats.declarations.preprocessor import Macros, Preprocessor, predefined
 from memscope_mcp.formats.declarations.syntax import Declarations
+from memscope_mcp.formats.pe import PeImage
+from memscope_mcp.program.images import Images
 from memscope_mcp.program.types.catalog import DECLARED, Catalog, Named, distinct_of
 from memscope_mcp.values.model import Type
 from memscope_mcp.values.sameness import distinct
@@ -27,6 +29,16 @@ _LookUp = Callable[[str], Named]
 class Defined(NamedTuple):
     named: Named
     status: str  # `new`, `same` or `replaced`; or `changed` for an earlier type that holds a replaced one
+
+
+def compiler_of(images: Images) -> Compiler:
+    """Return whose rules the main module follows. Without its headers, they are those of the platform."""
+    if module := images.snapshot.program:
+        with suppress(MemscopeError), images.parsed(module) as image:
+            if not isinstance(image, PeImage):
+                return "gcc"
+            return "mingw" if image.is_from_mingw() else "msvc"
+    return "msvc" if images.target.platform == "windows" else "gcc"
 
 
 class DeclaredTypes(TypeSource):
@@ -50,15 +62,15 @@ class DeclaredTypes(TypeSource):
     def names(self) -> Iterable[str]:
         return [name for name in self._all.types if not name.startswith("struct ")]
 
-    def with_text(self, text: str) -> "DeclaredTypes":
+    def with_text(self, text: str, check: Callable[[], None] = lambda: None) -> "DeclaredTypes":
         """Return these declarations and those of a text. Raises if it cannot be parsed, and lays nothing out yet."""
         # A script that is run again and again must not fill the store.
         texts = self.texts if self.texts[-1:] == (text,) else (*self.texts, text)
         if len(text) > MAX_TEXT or sum(map(len, texts)) > MAX_ALL_TEXTS:
             detail = f"One text may have {MAX_TEXT >> 20} MiB, and all together {MAX_ALL_TEXTS >> 20} MiB."
             raise MemscopeError(Code.LIMIT_EXCEEDED, detail, hint="Give only the types that you need.")
-        preprocessor = Preprocessor(self._macros, self._abi)
-        latest = Parser(self._abi).parse(preprocessor.run(text))
+        preprocessor = Preprocessor(self._macros, self._abi, check)
+        latest = Parser(self._abi, check).parse(preprocessor.run(text))
         more = DeclaredTypes(self._abi, self._catalog, self._look_up)
         more.texts, more._macros, more._latest = texts, preprocessor.macros, latest
         more._borrowed |= self._borrowed
@@ -66,11 +78,14 @@ class DeclaredTypes(TypeSource):
         more._all.update(latest)
         return more
 
-    def with_checked_text(self, text: str) -> tuple["DeclaredTypes", list[Defined]]:
+    def with_checked_text(self, text: str, check: Callable[[], None]) -> tuple["DeclaredTypes", list[Defined]]:
         """Like `with_text`, but raises unless every type can be laid out. Also returns what the text has defined."""
         try:
-            more = self.with_text(text)
-            return more, more._check_against(self)
+            more = self.with_text(text, check)
+            with more._builder.stoppable(check), self._builder.stoppable(check):
+                defined = more._check_against(self)
+            check()  # a comparison that was stopped has told nothing
+            return more, defined
         except RecursionError:
             raise MemscopeError(Code.LIMIT_EXCEEDED, "These declarations depend on each other too deeply.") from None
 
@@ -108,6 +123,8 @@ class DeclaredTypes(TypeSource):
         try:
             return self._status(name, before, "changed")
         except MemscopeError as error:
+            if error.error in (Code.TIMEOUT, Code.CANCELLED):
+                raise
             detail = f"This would break {quoted(name)}, which an earlier text declares. There: {error.detail}"
             raise MemscopeError(error.error, detail, hint="Declare both in one text.") from None
 

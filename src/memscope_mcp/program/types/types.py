@@ -1,5 +1,6 @@
 """The one place where a job turns a type's name into a type."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -41,9 +42,9 @@ class Types:
         """The texts that `define` has taken, in order."""
         return self._declared.texts if self._declared else ()
 
-    def define(self, text: str) -> "list[Defined]":
+    def define(self, text: str, check: Callable[[], None] = lambda: None) -> "list[Defined]":
         """Add the types that a text declares in C, or raise with its line and change nothing."""
-        declared, defined = self._declared_so_far().with_checked_text(text)
+        declared, defined = self._declared_so_far().with_checked_text(text, check)
         self._declared = declared.install()
         return defined
 
@@ -54,10 +55,12 @@ class Types:
 
     def _declared_so_far(self) -> "DeclaredTypes":
         from memscope_mcp.formats.declarations.abi import Abi
-        from memscope_mcp.program.types.declared import DeclaredTypes
+        from memscope_mcp.program.types.declared import DeclaredTypes, compiler_of
 
-        abi = Abi(is_msvc=self._platform == "windows", pointer_size=self.pointer.size)
-        return self._declared or DeclaredTypes(abi, self.catalog, self.look_up)
+        if self._declared:
+            return self._declared
+        abi = Abi(compiler_of(self._loaded.current().images), self.pointer.size)
+        return DeclaredTypes(abi, self.catalog, self.look_up)
 
     def builtin(self, name: str) -> ValueType | None:
         """Return the built-in type of this name in any case, unless the user has declared one in its place."""

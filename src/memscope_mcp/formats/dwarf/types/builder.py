@@ -126,7 +126,7 @@ class TypeBuilder:
         name, target = self._names.of(entry), self.type_of(entry, nesting)
         if name in CHARACTERS and isinstance(plain := without_typedefs(target), Scalar):
             return model.base_type(name, "char" if plain.bounds[0] < 0 else "unsigned char", plain.size)
-        return model.Typedef(name, target) if name else target
+        return model.Typedef(name, target, entry.number(dw.AT_ALIGNMENT)) if name else target
 
     def _opaque(self, entry: Entry, nesting: int) -> Opaque:
         name, size, word = self._names.of(entry), entry.number(dw.AT_BYTE_SIZE), entry.unit.encoding.address_size
@@ -153,7 +153,7 @@ class TypeBuilder:
         if len(ranges) > model.MAX_NESTING:
             raise malformed(f"an array has {len(ranges)} dimensions")
         for count in [_count(part) for part in reversed(ranges)] or [None]:
-            found = Array(found, count)
+            found = Array(found, count, dw.AT_GNU_VECTOR in entry.values)
         return found
 
     def _enum(self, entry: Entry, nesting: int) -> Type:
@@ -204,7 +204,8 @@ class TypeBuilder:
                     members.append(member)
         check_members(structure, members)
         arguments = self._arguments([part for part in parts if part.tag in _ARGUMENTS])
-        return Body(members, bases, statics, list(arguments))
+        member_alignment = max((part.number(dw.AT_ALIGNMENT) for part in parts if part.tag == dw.TAG_MEMBER), default=0)
+        return Body(members, bases, statics, list(arguments), entry.number(dw.AT_ALIGNMENT), member_alignment)
 
     def _static(self, entry: Entry) -> Static:
         found, locate = self.type_of(entry), partial(self._locate, self._names.of(entry))
