@@ -4,6 +4,7 @@ import os
 import platform
 from pathlib import Path
 
+from devtools import managed
 from devtools.programs import compiler
 from devtools.steps import DEV, ROOT, once, run, system_program
 
@@ -35,6 +36,8 @@ def prepare(system: str) -> None:
     compiled = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".c", ".cs", ".go", ".java"))
     build = _build_for_linux if system == "linux" else _build_for_windows
     once(f"the zoo for {system}", folder / "stamp", (Path(__file__), *compiled), lambda: build(folder))
+    if system == "linux":
+        managed.build()
 
 
 def _build_for_linux(folder: Path) -> None:

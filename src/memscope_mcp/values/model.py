@@ -51,6 +51,7 @@ class Pointer:
     load: Callable[[], "Type"]
     size: int
     is_reference: bool = False
+    view: "View | None" = None  # shows it in place of the address, also when no depth is left
 
     @cached_property
     def target(self) -> "Type":
@@ -134,12 +135,15 @@ class Base(NamedTuple):
 
 
 class Static(NamedTuple):
-    """A static member. `locate` gives its address at this moment, or None if it has none, as a `constant` need not."""
+    """A static member. `locate` gives its address at this moment, or None if it has none, as a `constant` need not.
+
+    It may raise a `MemscopeError` that says why there is none.
+    """
 
     name: str
     type: "Type"
     locate: Callable[[], int | None] = lambda: None
-    constant: int | float | None = None
+    constant: int | float | str | None = None
 
 
 class Body(NamedTuple):
@@ -155,6 +159,18 @@ class Body(NamedTuple):
 View: TypeAlias = Callable[[Any, "Object"], Any]
 
 
+class Elements(NamedTuple):
+    """The adjacent elements that an index in an address chooses from."""
+
+    type: "Type"
+    address: int
+    length: int
+
+
+# Takes an `ObjectReader`, the `Object`, and a function with which to read any pointer on the way to its elements.
+Indexer: TypeAlias = Callable[[Any, "Object", Callable[[int], int]], Elements]
+
+
 @dataclass(eq=False)
 class Structure:
     """A structure, a union or a class. Its name has its namespaces and template arguments, but no `struct`."""
@@ -165,6 +181,7 @@ class Structure:
     load: Callable[[], Body]
     where: str = ""  # such as its file and line, which tells it from another type of its name
     view: View | None = None
+    elements: Indexer | None = None  # then `[2]` on it, or on a pointer to it, is one of these
     flattened: Any = field(default=None, init=False, repr=False)  # kept here by `values.layout`
 
     @cached_property

@@ -16,6 +16,7 @@ from memscope_mcp.program.types.views import contents_of
 from memscope_mcp.values.layout import field_named, fields_of, statics_of
 from memscope_mcp.values.model import (
     Array,
+    Elements,
     Enum,
     Object,
     Pointer,
@@ -236,7 +237,12 @@ class Walk:
 
     def _element(self, place: Place, step: TypedStep) -> Place:
         plain, index = _plain(place), step.number
-        if place.is_pointee and place.type:
+        if elements := self._own_elements(place, step):
+            if not 0 <= index < elements.length:
+                length = elements.length
+                raise _invalid(f"{quoted(step.operand, _SHOWN)} has {length} elements, so there is no [{index}].")
+            first = Place(elements.address, elements.type)
+        elif place.is_pointee and place.type:
             first = place
         elif isinstance(plain, Pointer):
             first = self._target(place, plain, step.operand)
@@ -259,6 +265,19 @@ class Walk:
         if not (size := size_of(_plain(first))):
             raise _invalid(f"{_described(place, step)}, whose elements have no size. Cast it to another pointer.")
         return Place(first.address + index * size, first.type, whole=first.whole)
+
+    def _own_elements(self, place: Place, step: TypedStep) -> Elements | None:
+        """Return the elements of an object that says itself where they are, as a managed array does."""
+        plain = _plain(place)
+        is_reference = isinstance(plain, Pointer) and plain.view and not place.is_pointee
+        if isinstance(plain, Pointer) and is_reference:
+            place = self.real(self._target(place, plain, step.operand))
+            plain = _plain(place)
+        if isinstance(plain, Structure) and plain.elements:
+            return plain.elements(ObjectReader(self._program), Object(plain, place.address), self._read_pointer)
+        if is_reference:
+            raise MemscopeError(Code.READ_ERROR, f"{quoted(step.operand, _SHOWN)} leads to no array or list.")
+        return None
 
     def _contents(self, place: Place) -> Contents | None:
         return contents_of(ObjectReader(self._program), Object(_plain(place), place.address))

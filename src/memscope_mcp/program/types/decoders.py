@@ -105,6 +105,8 @@ class Decoders:
             case Array():
                 return self._array(plain)
             case Pointer():
+                if plain.view:
+                    return self._viewed(plain, plain.view)
                 return self._pointer(plain)
             case Enum():
                 return _enum(plain)
@@ -160,12 +162,12 @@ class Decoders:
 
         return Decoder(decode)
 
-    def _viewed(self, structure: Structure, view: View) -> Decoder:
+    def _viewed(self, shown: Structure | Pointer, view: View) -> Decoder:
         reader = self._reader
 
         def decode(data: bytes, offset: int, base: int | None, depth: int) -> Any:
             address = None if base is None else base + offset
-            found = Object(structure, address, data[offset : offset + structure.size], depth)
+            found = Object(shown, address, data[offset : offset + shown.size], depth)
             return reader.part(address, lambda: view(reader, found))
 
         return Decoder(decode)

@@ -109,7 +109,11 @@ class _Parts:
 
     def _static(self, static: Static) -> dict[str, Any]:
         row = {"name": static.name, "type": self.name(static.type), "static": True, "value": static.constant}
-        if (address := static.locate()) is not None:
+        try:
+            address = static.locate()
+        except MemscopeError as error:
+            return row | {"problem": error.detail}
+        if address is not None:
             row |= {"address": address, "at": self._program.symbols.describe(address)}
         return row
 

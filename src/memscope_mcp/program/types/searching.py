@@ -28,7 +28,8 @@ def types_matching(catalog: Catalog, glob: str, note: Callable[[str], None]) -> 
         except MemscopeError as error:
             if is_one_module or error.error is Code.TARGET_EXITED:
                 raise
-            note(error.detail)
+            if error.error is not Code.NOT_FOUND:  # as for a plugin whose runtime this program does not have
+                note(error.detail)
             continue
         if is_one_module and not names:
             raise failures[0].recoded(failures[0].error) if failures else _no_types(catalog.label_of(label))

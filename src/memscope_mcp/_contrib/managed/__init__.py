@@ -1,0 +1,1 @@
+"""What the plugins for Mono and IL2CPP share: reading accessors, and showing classes and objects as types."""

@@ -1,0 +1,30 @@
+"""Gives the core the classes, objects and methods of a Mono program, Unity's included. It only reads."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from memscope_mcp.extensions import ExtensionContext
+from memscope_mcp.plugins import PluginBase
+from memscope_mcp.plugins.bundled import SUMMARIES
+
+
+class Plugin(PluginBase):
+    name = "mono"
+    description = SUMMARIES["mono"]
+    instructions = (
+        'mono: findTypes("mono!*Player*"), getType("mono!Game.Player"), findInstances("Game.Player"), then '
+        'readValue(object). freezeValue("mono!Game.Player.Local->health",999) starts at a static field, and so follows '
+        "the collector; watchMemory on it names the C# method that writes."
+    )
+
+    def register(self, ctx: ExtensionContext) -> Mapping[str, Callable[..., Any]]:
+        return {}
+
+    def on_process_attached(self, session: Any) -> None:
+        # Start-up need not wait for these.
+        from memscope_mcp._contrib.managed.source import ManagedTypes
+        from memscope_mcp._contrib.mono.runtime import MonoRuntime
+
+        runtime = MonoRuntime(session.view())
+        types = ManagedTypes(runtime)
+        session.add_types(self.name, types)

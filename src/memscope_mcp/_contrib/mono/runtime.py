@@ -1,0 +1,177 @@
+"""The Mono runtime of one target. It is looked for when it is first asked about, since it may load after the attach."""
+
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from memscope_mcp._contrib.managed.classes import Layout, ManagedClass, Runtime
+from memscope_mcp._contrib.mono.classes import Classes
+from memscope_mcp._contrib.mono.layout import MonoLayout
+from memscope_mcp._contrib.mono.loaded import Census, Loaded
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.plugins.runtime import Module, TargetView
+
+_SIGN = "mono_get_root_domain"  # what every build exports
+_TRIES = 3  # the program may be changing a table while it is read
+_LONGEST_TRUST = 0.005  # seconds for which a look at what is loaded counts, so that a listing need not repeat it
+_RETRY_AFTER = 0.5  # seconds for which a failure answers those who only ask in passing
+_COLLECTORS_MARKS = 6  # in an object's first word, while SGen has pinned it
+
+
+class MonoRuntime(Runtime):
+    label = "mono"
+
+    def __init__(self, view: TargetView) -> None:
+        self.view = view
+        self.pointer_size = view.pointer_size
+        self._lock = threading.RLock()
+        self._modules: tuple[Module, ...] | None = None
+        self._module: Module | None = None
+        self._current: Known | None = None
+        self._failed_until = 0.0
+
+    @property
+    def layout(self) -> MonoLayout:
+        """Raises `NOT_FOUND` without a runtime, and other errors for one that is starting or not understood."""
+        return self.current().layout
+
+    def is_ready(self) -> bool:
+        """Return whether there is a runtime that can be read. This is quick, and never raises."""
+        if time.monotonic() < self._failed_until or not self.module():
+            return False
+        try:
+            self.current()
+        except MemscopeError:
+            self._failed_until = time.monotonic() + _RETRY_AFTER
+            return False
+        return True
+
+    def module(self) -> Module | None:
+        """Return the program or the library that is the runtime."""
+        with self._lock:
+            if (modules := self.view.modules()) is not self._modules and self._module not in modules:
+                # A program that has the runtime linked in may have any name.
+                likely = [each for each in modules if "mono" in each.name.casefold()] + list(modules[:1])
+                self._module = next((each for each in likely if self.view.export(each, _SIGN)), None)
+                self._current = None
+            self._modules = modules
+            return self._module
+
+    def current(self) -> "Known":
+        """Return what is loaded now. It is another object once anything has been unloaded."""
+        with self._lock:
+            if self._current and time.monotonic() < self._current.good_until:
+                return self._current
+            if not (module := self.module()):
+                raise MemscopeError(Code.NOT_FOUND, f"This program has no Mono runtime: no module exports {_SIGN}.")
+            known = self._current = self._current or Known(self.view, MonoLayout(self.view, module))
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    if known.update():
+                        break
+                except MemscopeError as error:
+                    if not tries_left or error.error not in (Code.READ_ERROR, Code.INVALID_IMAGE):
+                        raise
+                known = self._current = Known(self.view, known.layout)
+            else:
+                known.update()
+            self._failed_until = 0.0
+            return known
+
+    def classes(self) -> Sequence[ManagedClass]:
+        with self._lock:
+            return self.current().listed
+
+    def class_at(self, address: int) -> ManagedClass:
+        return self.current().classes.at(address)
+
+    def class_of_object(self, address: int) -> ManagedClass | None:
+        if not self.is_ready():
+            return None
+        word = self.view.read_some(address, self.pointer_size) if address % 4 == 0 else b""
+        return self.class_of_vtable(int.from_bytes(word, "little") & ~_COLLECTORS_MARKS)
+
+    def class_of_vtable(self, vtable: int) -> ManagedClass | None:
+        """Return the class whose vtable is at an address, if one is."""
+        known = self.current()
+        if vtable not in known.by_vtable:
+            with suppress(MemscopeError):
+                address = self.view.pointer(vtable)
+                if vtable in known.loaded.vtables_of(address).values():
+                    return known.classes.at(address)
+        return known.by_vtable.get(vtable)
+
+    def vtables_of(self, found: ManagedClass) -> dict[int, int]:
+        """Return a class's vtables by the ids of their domains. Each of its objects begins with one."""
+        return self.current().loaded.vtables_of(found.address)
+
+    def instance_size(self, found: ManagedClass) -> int | None:
+        return self.current().classes.instance_size(found)
+
+    def layout_of(self, found: ManagedClass) -> Layout | None:
+        return self.current().classes.layout_of(found)
+
+    def static_data(self, found: ManagedClass) -> Mapping[int, int]:
+        formula = self.layout.static_data
+        return {number: formula.value(self.view.read, [vtable]) for number, vtable in self.vtables_of(found).items()}
+
+    def unlisted_class(self, name: str) -> ManagedClass | None:
+        return self.current().classes.by_name.get(name)
+
+    def is_declared(self, name: str) -> bool:
+        known = self.current()
+        return any(name in known.classes.metadata(image).class_names for image in known.census.images)
+
+
+class Known:
+    """The classes that have been seen. It can take in new ones, but not forget any."""
+
+    def __init__(self, view: TargetView, layout: MonoLayout) -> None:
+        self.layout = layout
+        self.loaded = Loaded(view, layout)
+        self.classes = Classes(view, layout)
+        self.census = Census({}, {})
+        self.listed: list[ManagedClass] = []
+        self.by_vtable: dict[int, ManagedClass] = {}
+        self.good_until = 0.0
+        self._view = view
+        self._defined: dict[int, list[ManagedClass]] = {}  # by image
+
+    def update(self) -> bool:
+        """Take in what has been loaded since the last time. Return False if anything has been unloaded."""
+        start = time.monotonic()
+        census = self.loaded.census()
+        if census != self.census:
+            if not self._take_images(census) or not self._take_vtables(census):
+                return False
+            defined = (found for image in census.images for found in self._defined[image])
+            self.census, self.listed = census, list(dict.fromkeys([*defined, *self.by_vtable.values()]))
+        now = time.monotonic()
+        self.good_until = now + min(10 * (now - start), _LONGEST_TRUST)
+        return True
+
+    def _take_images(self, census: Census) -> bool:
+        for image, earlier in self.census.images.items():
+            if image not in census.images or census.images[image].guid != earlier.guid:
+                return False
+        for image, state in census.images.items():
+            if state != self.census.images.get(image):
+                addresses = self.loaded.classes_in(state)
+                if not {found.address for found in self._defined.get(image, ())} <= set(addresses):
+                    return False
+                self._defined[image] = [self.classes.at(address) for address in addresses]
+        return True
+
+    def _take_vtables(self, census: Census) -> bool:
+        """Generic instances and arrays belong to no image, so they are found by their vtables."""
+        if not all(domain in census.domains for domain in self.census.domains):
+            return False
+        for domain, vtables in census.domains.items():
+            earlier = self.census.domains.get(domain, b"")
+            if not vtables.startswith(earlier):
+                return False
+            for vtable in self.loaded.pointers(vtables[len(earlier) :]):
+                self._view.check()
+                self.by_vtable[vtable] = self.classes.at(self._view.pointer(vtable))
+        return True
