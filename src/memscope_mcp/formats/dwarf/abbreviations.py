@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
 
 from memscope_mcp.formats.dwarf import constants as dw
 from memscope_mcp.formats.dwarf.cursor import Cursor
-from memscope_mcp.formats.dwarf.forms import Encoding, fixed_sizes
+from memscope_mcp.formats.dwarf.forms import Encoding, Value, fixed_sizes, read_value
 from memscope_mcp.formats.image import malformed
 
 _ABBREVIATIONS_KEPT = 1024  # most recur in many units
@@ -19,15 +18,82 @@ _ATTRIBUTE = rb"%b(?:\x21%b|(?!\x21)%b)" % (_NOT_ZERO, _NUMBER, _NOT_ZERO)
 _DECLARATION = re.compile(rb"(%b)(%b[\0\1](?:%b){0,100}+)\0\0" % (_NOT_ZERO, _NUMBER, _ATTRIBUTE))
 
 
-class Abbreviation(NamedTuple):
-    tag: int
-    has_children: bool
-    forms: list[tuple[int, int]]  # each attribute with its form
-    constants: dict[int, int]  # the values that are stored here and not in the entry, by attribute
-    varying: list[tuple[int, int]]  # each form of no fixed size, after the count of fixed bytes that come before it
-    last_bytes: int  # the count of fixed bytes after those
-    has_code: bool
-    ends_with_sibling: bool  # the last four bytes say where its children end, as GCC writes it
+class Abbreviation:
+    """How the entries that use it are laid out. Places and positions count from the end of an entry's code."""
+
+    def __init__(self, declaration: bytes, encoding: Encoding) -> None:
+        cursor = Cursor(declaration)
+        self.sizes = fixed_sizes(encoding)
+        self.tag, self.has_children = cursor.unsigned(), bool(cursor.byte())
+        self.attributes: list[tuple[int, int]] = []  # each with its form
+        self.constants: dict[int, int] = {}  # the values that are stored here and not in the entry, by attribute
+        self.varying: list[tuple[int, int]] = []  # each form of no fixed size, after the count of fixed bytes before it
+        self.last_bytes = 0  # the count of fixed bytes after those
+        while cursor.position < len(declaration):
+            attribute, form = cursor.unsigned(), cursor.unsigned()
+            self.attributes.append((attribute, form))
+            if form == dw.FORM_IMPLICIT_CONST:
+                self.constants[attribute] = cursor.signed()
+            elif form in self.sizes:
+                self.last_bytes += self.sizes[form]
+            else:
+                self.varying.append((self.last_bytes, form))
+                self.last_bytes = 0
+        self.forms = dict(self.attributes)
+        self.has_code = dw.AT_LOW_PC in self.forms or dw.AT_RANGES in self.forms
+        # The last four bytes then say where its children end, as GCC writes it.
+        self.ends_with_sibling = self.attributes[-1:] == [(dw.AT_SIBLING, dw.FORM_REF4)]
+
+    def place_of(self, wanted: int) -> int | None:
+        """Return where an attribute lies, unless it is missing or something of no fixed size comes first."""
+        place = 0
+        for attribute, form in self.forms.items():
+            if attribute == wanted:
+                return place
+            if form not in self.sizes:
+                break
+            place += self.sizes[form]
+        return None
+
+    def value(self, data: bytes, position: int, wanted: int) -> Value:
+        """Return an attribute that these entries have."""
+        if wanted in self.constants:
+            return Value(dw.FORM_IMPLICIT_CONST, self.constants[wanted])
+        cursor = Cursor(data, position)
+        for attribute, form in self.forms.items():
+            if attribute == wanted:
+                break
+            if form in self.sizes:
+                cursor.position += self.sizes[form]
+            else:
+                read_value(cursor, form, self.sizes)
+        return read_value(cursor, self.forms[wanted], self.sizes)
+
+    def values(self, data: bytes, position: int) -> dict[int, int | str | bytes]:
+        """Return all attributes as they are stored."""
+        cursor = Cursor(data, position)
+        stored = {attribute: read_value(cursor, form, self.sizes).stored for attribute, form in self.forms.items()}
+        return stored | self.constants
+
+    def number(self, data: bytes, position: int, wanted: int) -> int:
+        return self.value(data, position, wanted).number if wanted in self.forms else 0
+
+    def skip_varying(self, data: bytes, position: int) -> int:
+        """Return where an entry's `last_bytes` begin."""
+        for fixed_bytes, form in self.varying:
+            position += fixed_bytes
+            if form == dw.FORM_STRING:
+                position = (data.find(0, position) + 1) or len(data)
+            elif form == dw.FORM_EXPRLOC and data[position] < 0x80:  # most are, so it saves three calls
+                position += 1 + data[position]
+            else:
+                cursor = Cursor(data, position)
+                read_value(cursor, form, self.sizes)
+                position = cursor.position
+        return position
+
+
+_parsed = lru_cache(_ABBREVIATIONS_KEPT)(Abbreviation)
 
 
 class Abbreviations(dict[int, Abbreviation]):
@@ -48,7 +114,7 @@ class Abbreviations(dict[int, Abbreviation]):
                     break
             else:
                 raise malformed(f"an entry has the unknown abbreviation {wanted}")
-        self[wanted] = parsed(self._declarations[wanted], self._encoding)
+        self[wanted] = _parsed(self._declarations[wanted], self._encoding)
         return self[wanted]
 
 
@@ -58,27 +124,3 @@ def declarations(section: bytes, position: int) -> Iterator[tuple[int, bytes, in
         code, declaration = found.groups()
         position = found.end()
         yield code[0] if len(code) == 1 else Cursor(code).unsigned(), declaration, position
-
-
-@lru_cache(_ABBREVIATIONS_KEPT)
-def parsed(declaration: bytes, encoding: Encoding) -> Abbreviation:
-    cursor, sizes = Cursor(declaration), fixed_sizes(encoding)
-    tag, has_children = cursor.unsigned(), bool(cursor.byte())
-    forms: list[tuple[int, int]] = []
-    constants: dict[int, int] = {}
-    varying: list[tuple[int, int]] = []
-    fixed_bytes, has_code = 0, False
-    while cursor.position < len(declaration):
-        attribute, form = cursor.unsigned(), cursor.unsigned()
-        forms.append((attribute, form))
-        if attribute in (dw.AT_LOW_PC, dw.AT_RANGES):
-            has_code = True
-        if form == dw.FORM_IMPLICIT_CONST:
-            constants[attribute] = cursor.signed()
-        elif form in sizes:
-            fixed_bytes += sizes[form]
-        else:
-            varying.append((fixed_bytes, form))
-            fixed_bytes = 0
-    has_sibling = forms[-1:] == [(dw.AT_SIBLING, dw.FORM_REF4)]
-    return Abbreviation(tag, has_children, forms, constants, varying, fixed_bytes, has_code, has_sibling)

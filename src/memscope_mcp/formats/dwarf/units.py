@@ -96,10 +96,10 @@ class Units:
     def _type_units(self) -> dict[int, "Unit"]:
         return {unit.signature: unit for unit in (*self, *self.old_type_units) if unit.type_offset}
 
-    def contain(self, text: bytes) -> bool:
+    def has_text(self, text: bytes) -> bool:
         """Return whether these bytes are in any section that can hold a name."""
         is_own = any(text in self.sections[name] for name in ("str", "line_str", "info", "types"))
-        return is_own or bool(self._shared and self._shared.contain(text))
+        return is_own or bool(self._shared and self._shared.has_text(text))
 
     def starting_at(self, offset: int) -> "Unit":
         if offset not in self._units:
@@ -152,7 +152,7 @@ class Unit:
             raise malformed("a reference leads out of its unit")
         cursor = Cursor(self.data, offset)
         abbreviation = self._abbreviations()[cursor.unsigned()]
-        values = {attribute: forms.read_value(cursor, form, self._sizes) for attribute, form in abbreviation.forms}
+        values = {attribute: forms.read_value(cursor, form, self._sizes) for attribute, form in abbreviation.attributes}
         for attribute, constant in abbreviation.constants.items():
             values[attribute] = Value(dw.FORM_IMPLICIT_CONST, constant)
         return Entry(self, offset, abbreviation.tag, values)
@@ -173,21 +173,16 @@ class Unit:
                 cursor.position = offset
                 code, position = cursor.unsigned(), cursor.position
             if code:
-                tag, has_children, _, _, varying, last_bytes, _, ends_with_sibling = abbreviation = abbreviations[code]
+                abbreviation = abbreviations[code]
+                tag = abbreviation.tag
                 if tag in tags:
                     yield offset, around[-1] if around else top, abbreviation
-                for fixed_bytes, form in varying:
-                    position += fixed_bytes
-                    if form == dw.FORM_EXPRLOC and data[position] < 0x80:  # most are, so it saves three calls
-                        position += 1 + data[position]
-                    else:
-                        cursor.position = position
-                        forms.read_value(cursor, form, self._sizes)
-                        position = cursor.position
-                position += last_bytes
-                if is_shallow and ends_with_sibling and tag != dw.TAG_NAMESPACE:
+                if abbreviation.varying:
+                    position = abbreviation.skip_varying(data, position)
+                position += abbreviation.last_bytes
+                if is_shallow and abbreviation.ends_with_sibling and tag != dw.TAG_NAMESPACE:
                     position = self.sibling_before(position)
-                elif has_children:
+                elif abbreviation.has_children:
                     around.append(offset if tag in tags or not around else around[-1])
             else:
                 around.pop()

@@ -32,8 +32,8 @@ from memscope_mcp.values.types import Scalar
 
 _Result = TypeVar("_Result")
 
-QUALIFIERS = {dw.TAG_CONST_TYPE, dw.TAG_VOLATILE_TYPE, dw.TAG_RESTRICT_TYPE, dw.TAG_ATOMIC_TYPE, dw.TAG_IMMUTABLE_TYPE}
-POINTERS = {dw.TAG_POINTER_TYPE, dw.TAG_REFERENCE_TYPE, dw.TAG_RVALUE_REFERENCE_TYPE}
+_QUALIFIERS = {dw.TAG_CONST_TYPE, dw.TAG_VOLATILE_TYPE, dw.TAG_RESTRICT_TYPE, dw.TAG_ATOMIC_TYPE, dw.TAG_IMMUTABLE_TYPE}
+_POINTERS = {dw.TAG_POINTER_TYPE, dw.TAG_REFERENCE_TYPE, dw.TAG_RVALUE_REFERENCE_TYPE}
 _KINDS: dict[int, Literal["struct", "union", "class"]] = {
     dw.TAG_STRUCTURE_TYPE: "struct",
     dw.TAG_UNION_TYPE: "union",
@@ -80,7 +80,7 @@ class TypeBuilder:
     def note_place(self, entry: Entry) -> None:
         """Give a structure or an enum its file and line. That takes time, and only matters if it has a namesake."""
         for _ in range(model.MAX_NESTING):
-            if (entry.tag not in QUALIFIERS and entry.tag != dw.TAG_TYPEDEF) or dw.AT_TYPE not in entry.values:
+            if (entry.tag not in _QUALIFIERS and entry.tag != dw.TAG_TYPEDEF) or dw.AT_TYPE not in entry.values:
                 break
             entry = entry.unit.referenced(entry.values[dw.AT_TYPE])
         found = self.build(entry)
@@ -91,9 +91,9 @@ class TypeBuilder:
     def _build(self, entry: Entry, nesting: int) -> Type:
         if in_type_unit := entry.target(dw.AT_SIGNATURE):
             return self.build(in_type_unit, nesting + 1)
-        if entry.tag in QUALIFIERS:
+        if entry.tag in _QUALIFIERS:
             return self.type_of(entry, nesting)
-        if entry.tag in POINTERS:
+        if entry.tag in _POINTERS:
             size = entry.number(dw.AT_BYTE_SIZE, entry.unit.encoding.address_size)
             if size not in (4, 8):
                 raise malformed(f"a pointer has {size} bytes")
@@ -119,8 +119,8 @@ class TypeBuilder:
         return guarded
 
     def _children(self, parent: Entry, tags: set[int]) -> list[Entry]:
-        rows = self._names.outliner.shapes.children(parent.unit, parent.offset)
-        return [parent.unit.entry_at(offset) for offset, _, shape in rows if shape.tag in tags]
+        rows = self._names.outliner.tables.children(parent.unit, parent.offset)
+        return [parent.unit.entry_at(offset) for offset, _, abbreviation in rows if abbreviation.tag in tags]
 
     def _typedef(self, entry: Entry, nesting: int) -> Type:
         name, target = self._names.of(entry), self.type_of(entry, nesting)

@@ -2,7 +2,7 @@
 
 Entries count as copies if their members have equal names, places and types, all the way down. Behind a pointer, a
 structure counts only by its name. Copies that are stored in different ways are both kept, and the model then finds
-them alike.
+them alike. Their bytes cannot be compared, since each unit has its own abbreviations and offsets.
 """
 
 import struct
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from memscope_mcp.formats.dwarf import constants as dw
 from memscope_mcp.formats.dwarf import forms
+from memscope_mcp.formats.dwarf.abbreviations import Abbreviation
 from memscope_mcp.formats.dwarf.cursor import Cursor
 from memscope_mcp.formats.dwarf.types.outline import STRUCTURES, Outliner
-from memscope_mcp.formats.dwarf.types.shapes import Shape
 from memscope_mcp.formats.dwarf.units import Unit
 from memscope_mcp.formats.image import malformed
 from memscope_mcp.values.model import MAX_NESTING
@@ -32,7 +32,7 @@ _WHOLE, _AS_TARGET = range(2)
 
 
 class _Reader(NamedTuple):
-    """Reads what matters of the entries of one shape."""
+    """Reads what matters of the entries of one abbreviation."""
 
     kind: int  # stands for the tag, and for which facts there are
     read: Callable[[bytes, int], tuple[Any, ...]]  # gives the name, the type and the facts
@@ -45,7 +45,7 @@ class Copies:
 
     def __init__(self, outliner: Outliner) -> None:
         self._outliner = outliner
-        self._readers: dict[Shape, _Reader] = {}
+        self._readers: dict[Abbreviation, _Reader] = {}
         self._kinds: dict[Hashable, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._known: dict[Unit, dict[int, int]] = {}
@@ -62,8 +62,8 @@ class Copies:
         return list(firsts.values())
 
     def _number(self, unit: Unit, top: int) -> int:
-        shapes, texts = self._outliner.shapes, self._outliner.texts_of(unit)
-        data, base, table, readers, numbers = unit.data, unit.offset, shapes.of(unit), self._readers, self._numbers
+        tables, texts = self._outliner.tables, self._outliner.texts_of(unit)
+        data, base, table, readers, numbers = unit.data, unit.offset, tables.of(unit), self._readers, self._numbers
         known = self._known.setdefault(unit, {})
 
         def of_entry(offset: int, extent: int, nesting: int) -> int:
@@ -73,24 +73,24 @@ class Copies:
             if code >= 0x80:
                 cursor = Cursor(data, offset)
                 code, position = cursor.unsigned(), cursor.position
-            shape = table[code]
-            tag = shape.tag
+            abbreviation = table[code]
+            tag = abbreviation.tag
             key: Any = (tag,)  # all functions are alike
             if tag != dw.TAG_SUBROUTINE_TYPE:
-                key = describe(position, shape, _AS_TARGET if tag in _POINTERS else extent, nesting)
+                key = describe(position, abbreviation, _AS_TARGET if tag in _POINTERS else extent, nesting)
                 if tag in _BODIES and extent == _AS_TARGET:
                     key = key[1] or key
-                elif shape.has_children:
+                elif abbreviation.has_children:
                     parts = []
-                    for _, at, part in shapes.children(unit, offset):
+                    for _, at, part in tables.children(unit, offset):
                         if part.tag in _PARTS and dw.AT_DECLARATION not in part.forms:  # as a static member has
                             parts.append(describe(at, part, _WHOLE, nesting))
                     key += tuple(parts)
             number = known[offset * 2 + extent] = numbers.setdefault(key, len(numbers) + 1)
             return number
 
-        def describe(position: int, shape: Shape, extent: int, nesting: int) -> tuple[Any, ...]:
-            kind, read, name_form, type_form = readers.get(shape) or self._reader(shape)
+        def describe(position: int, abbreviation: Abbreviation, extent: int, nesting: int) -> tuple[Any, ...]:
+            kind, read, name_form, type_form = readers.get(abbreviation) or self._reader(abbreviation)
             name, target, facts = read(data, position)
             if name_form == dw.FORM_STRP:
                 name = texts[name]
@@ -108,37 +108,38 @@ class Copies:
         self._remembered += len(known) - before
         return number
 
-    def _reader(self, shape: Shape) -> _Reader:
-        facts = [attribute for attribute in shape.forms if attribute in _FACTS]
-        if shape.tag in _BODIES and dw.AT_DECL_LINE in shape.forms:
+    def _reader(self, abbreviation: Abbreviation) -> _Reader:
+        facts = [attribute for attribute in abbreviation.forms if attribute in _FACTS]
+        if abbreviation.tag in _BODIES and dw.AT_DECL_LINE in abbreviation.forms:
             facts.append(dw.AT_DECL_LINE)
-        name_form, type_form = shape.forms.get(dw.AT_NAME, 0), shape.forms.get(dw.AT_TYPE, 0)
-        kind = self._kinds.setdefault((shape.tag, *facts), len(self._kinds))
-        self._readers[shape] = _Reader(kind, _read_function(shape, facts), name_form, type_form)
-        return self._readers[shape]
+        name_form, type_form = abbreviation.forms.get(dw.AT_NAME, 0), abbreviation.forms.get(dw.AT_TYPE, 0)
+        kind = self._kinds.setdefault((abbreviation.tag, *facts), len(self._kinds))
+        self._readers[abbreviation] = _Reader(kind, _read_function(abbreviation, facts), name_form, type_form)
+        return self._readers[abbreviation]
 
 
-def _read_function(shape: Shape, facts: list[int]) -> Callable[[bytes, int], tuple[Any, ...]]:
+def _read_function(abbreviation: Abbreviation, facts: list[int]) -> Callable[[bytes, int], tuple[Any, ...]]:
     """Return a function that gives an entry's name, type and facts as they are stored, with one `unpack` if it can."""
     wanted = [dw.AT_NAME, dw.AT_TYPE, *(facts or [0])]
-    starts_with_text = next(iter(shape.forms.items()), None) == (dw.AT_NAME, dw.FORM_STRING)
-    if len(shape.varying) > starts_with_text or dw.FORM_STRX3 in shape.forms.values():
+    starts_with_text = abbreviation.attributes[:1] == [(dw.AT_NAME, dw.FORM_STRING)]
+    fixed = abbreviation.attributes[1:] if starts_with_text else abbreviation.attributes
+    if any(form not in abbreviation.sizes or form == dw.FORM_STRX3 for _, form in fixed):
 
         def read_each(data: bytes, position: int) -> tuple[Any, ...]:
-            values = shape.values(data, position)
+            values = abbreviation.values(data, position)
             return values.get(dw.AT_NAME), values.get(dw.AT_TYPE), itemgetter(*facts)(values) if facts else None
 
         return read_each
     layout, order = "<", []
-    for attribute, form in list(shape.forms.items())[starts_with_text:]:
-        size = shape.sizes[form]
+    for attribute, form in fixed:
+        size = abbreviation.sizes[form]
         if size and attribute in wanted:
             layout += _CODES.get(size, f"{size}s")
             order.append(attribute)
         else:
             layout += f"{size}x"
     rest = [attribute for attribute in wanted if attribute not in order]
-    unpack, constants = struct.Struct(layout).unpack_from, tuple(map(shape.constants.get, rest))
+    unpack, constants = struct.Struct(layout).unpack_from, tuple(map(abbreviation.constants.get, rest))
     name_at, type_at, *others = map((order + rest).index, wanted)
     pick = itemgetter(*others)
 

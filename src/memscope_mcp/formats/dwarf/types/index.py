@@ -93,7 +93,7 @@ class Index:
             return True
         outer, bracket, _ = name.partition("<")
         word = _LAST_WORD.search(outer)
-        return not word or self._file.contain((word[0] + (bracket or "\0")).encode())
+        return not word or self._file.has_text((word[0] + (bracket or "\0")).encode())
 
     def type_names(self) -> list[str]:
         return list(self._whole(self._types))

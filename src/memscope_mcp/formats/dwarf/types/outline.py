@@ -6,8 +6,9 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from memscope_mcp.formats.dwarf import constants as dw
+from memscope_mcp.formats.dwarf.abbreviations import Abbreviation
 from memscope_mcp.formats.dwarf.cursor import Cursor
-from memscope_mcp.formats.dwarf.types.shapes import Shape, Shapes
+from memscope_mcp.formats.dwarf.types.tables import Tables
 from memscope_mcp.formats.dwarf.units import Unit
 from memscope_mcp.formats.image import malformed
 
@@ -66,41 +67,38 @@ class _Step(NamedTuple):
     size: int  # if that is all there is to know, and else 0
     action: int
     children: int
-    last_bytes: int
-    is_varying: bool
     name_form: int  # 0 if the name is in another entry
     name_at: int | None
-    shape: Shape
+    abbreviation: Abbreviation
 
 
-def _step(shape: Shape, has_nesting: bool) -> _Step:
-    forms, action = shape.forms, _NOTHING
+def _step(abbreviation: Abbreviation, has_nesting: bool) -> _Step:
+    forms, action = abbreviation.forms, _NOTHING
     is_borrowed = dw.AT_SPECIFICATION in forms or dw.AT_ABSTRACT_ORIGIN in forms or dw.AT_SIGNATURE in forms
     is_defined = dw.AT_DECLARATION not in forms and dw.AT_SIGNATURE not in forms
-    if shape.tag in _TYPES and is_defined and (is_borrowed or dw.AT_NAME in forms):
+    if abbreviation.tag in _TYPES and is_defined and (is_borrowed or dw.AT_NAME in forms):
         action = _TYPE
-    elif shape.tag == dw.TAG_VARIABLE and dw.AT_LOCATION in forms:
+    elif abbreviation.tag == dw.TAG_VARIABLE and dw.AT_LOCATION in forms:
         action = _VARIABLE
-    elif shape.tag == dw.TAG_IMPORTED_UNIT:
+    elif abbreviation.tag == dw.TAG_IMPORTED_UNIT:
         action = _IMPORT
-    if not shape.has_children:
+    if not abbreviation.has_children:
         children = _NONE
-    elif shape.tag == dw.TAG_NAMESPACE or (shape.tag in STRUCTURES and has_nesting):
+    elif abbreviation.tag == dw.TAG_NAMESPACE or (abbreviation.tag in STRUCTURES and has_nesting):
         children, action = _ENTER, action or _SCOPE_ONLY
     else:
-        children = _LEAP if shape.ends_with_sibling else _HIDE
-    size = 0 if action or children or shape.varying else 1 + shape.last_bytes
+        children = _LEAP if abbreviation.ends_with_sibling else _HIDE
+    size = 0 if action or children or abbreviation.varying else 1 + abbreviation.last_bytes
     name_form = 0 if is_borrowed else forms.get(dw.AT_NAME, 0)
-    name_at = shape.place_of(dw.AT_NAME)
-    return _Step(size, action, children, shape.last_bytes, bool(shape.varying), name_form, name_at, shape)
+    return _Step(size, action, children, name_form, abbreviation.place_of(dw.AT_NAME), abbreviation)
 
 
 class Outliner:
     """Outlines the units of one module."""
 
     def __init__(self) -> None:
-        self.shapes = Shapes()
-        self._steps: dict[bool, dict[Shape, _Step]] = {False: {}, True: {}}
+        self.tables = Tables()
+        self._steps: dict[bool, dict[Abbreviation, _Step]] = {False: {}, True: {}}
         self._texts: dict[int, Texts] = {}
 
     def texts_of(self, unit: Unit) -> Texts:
@@ -109,7 +107,7 @@ class Outliner:
         return self._texts[id(unit.sections)]
 
     def outline(self, unit: Unit) -> Outline:
-        table, cursor = self.shapes.of(unit), Cursor(unit.data, unit.root_offset)
+        table, cursor = self.tables.of(unit), Cursor(unit.data, unit.root_offset)
         outline = Outline([], [], {}, [], Scopes(array("Q"), array("Q")))
         try:
             root = table[cursor.unsigned()]
@@ -121,12 +119,12 @@ class Outliner:
             raise malformed(f"an entry has the unknown abbreviation {error}") from None
         return outline
 
-    def _steps_of(self, table: dict[int, Shape], has_nesting: bool) -> dict[int, _Step]:
+    def _steps_of(self, table: dict[int, Abbreviation], has_nesting: bool) -> dict[int, _Step]:
         known = self._steps[has_nesting]
-        for shape in table.values():
-            if shape not in known:
-                known[shape] = _step(shape, has_nesting)
-        return {code: known[shape] for code, shape in table.items()}
+        for abbreviation in table.values():
+            if abbreviation not in known:
+                known[abbreviation] = _step(abbreviation, has_nesting)
+        return {code: known[abbreviation] for code, abbreviation in table.items()}
 
     def _fill(self, outline: Outline, unit: Unit, position: int, steps: dict[int, _Step]) -> None:  # noqa: C901
         """One loop with no call for most entries, since it runs for hundreds of thousands of them."""
@@ -157,21 +155,21 @@ class Outliner:
             if code >= 0x80:
                 cursor = Cursor(data, offset)
                 code, position = cursor.unsigned(), cursor.position
-            _, action, children, last_bytes, is_varying, name_form, name_at, shape = steps[code]
+            _, action, children, name_form, name_at, abbreviation = steps[code]
             if action and scope != _HIDDEN:
                 if name_form == dw.FORM_STRP and has_short_offsets and name_at is not None:
                     name: str | None = texts[_word(data, position + name_at)[0]]
                 else:
-                    name = unit.text(shape.value(data, position, dw.AT_NAME)) if name_form else None
+                    name = unit.text(abbreviation.value(data, position, dw.AT_NAME)) if name_form else None
                 if action == _TYPE:
                     types.append((offset, scope, name))
                 elif action == _VARIABLE:
                     variables.append((offset, scope, name))
                 elif action == _IMPORT:
                     imports.append(offset)
-            if is_varying:
-                position = shape.skip_varying(data, position)
-            position += last_bytes
+            if abbreviation.varying:
+                position = abbreviation.skip_varying(data, position)
+            position += abbreviation.last_bytes
             if children == _LEAP:
                 sibling = base + _word(data, position - 4)[0]
                 if sibling < position:
