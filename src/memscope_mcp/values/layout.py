@@ -7,6 +7,8 @@ from typing import NamedTuple
 from memscope_mcp.errors import Code, MemscopeError, quoted, shortened, suggestion
 from memscope_mcp.values.model import (
     MAX_NESTING,
+    Member,
+    Object,
     Static,
     Structure,
     Type,
@@ -152,6 +154,6 @@ def _by_unique_name(found: list[tuple[Field, tuple[str, ...]]]) -> dict[str, Fie
     return fields
 
 
-def span_of(field: Field) -> int:
+def span_of(field: Field | Member | Object) -> int:
     """Return how many bytes a field touches."""
     return (field.bit_offset + field.bits + 7) // 8 if field.bits else size_of(field.type)

@@ -248,8 +248,8 @@ def base_type(name: str, encoding: Encoding, size: int) -> Scalar | WideNumber |
     return Character(name, layout, "integer") if is_character else Scalar(name, layout, "integer")
 
 
-def pointer_to(target: Type, size: int) -> Pointer:
-    return Pointer(lambda: target, size)
+def pointer_to(target: Type, size: int, *, is_reference: bool = False) -> Pointer:
+    return Pointer(lambda: target, size, is_reference)
 
 
 def without_typedefs(found: Type) -> Type:

@@ -107,7 +107,7 @@ class ObjectEncoder:
     def _part(self, found: Object, plain: Type, value: Any, path: str) -> "_Part":
         assert found.address is not None
         if found.bits:
-            size = (found.bit_offset + found.bits + 7) // 8
+            size = span_of(found)
             number, mask = self._bits(plain, value, found.bits), (1 << found.bits) - 1
             data, used = ((bits << found.bit_offset).to_bytes(size, "little") for bits in (number, mask))
             return _Part(found.address, data, used, path)

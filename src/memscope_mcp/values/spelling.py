@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
-from memscope_mcp.values.model import VOID, Array, Encoding, Pointer, Type, base_type, pointer_to
+from memscope_mcp.values.model import VOID, Array, Encoding, Type, base_type, pointer_to
 
 _MAX_LENGTH = 1 << 16
 _MAX_DECLARATORS = 16
@@ -52,7 +52,7 @@ class Spelling(NamedTuple):
         """Return the pointers and arrays that it spells, of the type that its name stands for."""
         for declarator in self.declarators:
             if isinstance(declarator, str):
-                found = Pointer(pointer_to(found, pointer_size).load, pointer_size, is_reference=declarator == "&")
+                found = pointer_to(found, pointer_size, is_reference=declarator == "&")
             else:
                 found = Array(found, declarator)
         return found

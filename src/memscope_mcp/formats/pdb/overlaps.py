@@ -2,14 +2,13 @@
 
 from itertools import groupby
 
-from memscope_mcp.values.model import Body, Incomplete, Member, Structure, size_of
+from memscope_mcp.values.layout import span_of
+from memscope_mcp.values.model import Body, Incomplete, Member, Structure
 
 
 def known_size(member: Member) -> int:
     """Return how many bytes a member reaches over, or 0 if its type is only declared."""
-    if member.bits:
-        return (member.bit_offset + member.bits + 7) // 8
-    return 0 if isinstance(member.type, Incomplete) else size_of(member.type)
+    return 0 if isinstance(member.type, Incomplete) and not member.bits else span_of(member)
 
 
 def with_unions(members: list[Member]) -> list[Member]:

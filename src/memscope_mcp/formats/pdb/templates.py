@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 
 from memscope_mcp.formats.pdb.simple_types import simple_type_named
 from memscope_mcp.values.model import MAX_NESTING, Opaque, Type, pointer_to
@@ -55,5 +54,5 @@ def _type_of(text: str, pointer_size: int, named: Callable[[str], Type]) -> Type
     found = simple_type_named(name) or named(name)
     for mark in reversed(marks):
         if "*" in mark or "&" in mark:
-            found = replace(pointer_to(found, pointer_size), is_reference="&" in mark)
+            found = pointer_to(found, pointer_size, is_reference="&" in mark)
     return found

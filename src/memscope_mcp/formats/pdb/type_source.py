@@ -112,11 +112,10 @@ class PdbTypes(TypeSource):
         return typedefs_of_compilands(self.file)
 
     def _static_member(self, owner: str, name: str, its_type: Type) -> Static:
-        addresses = {self._address_of(symbol) for symbol in self._symbols.exactly(f"{owner}::{name}", VARIABLES)} - {
-            None
-        }
+        full_name = f"{owner}::{name}"
+        addresses = {self._address_of(symbol) for symbol in self._symbols.exactly(full_name, VARIABLES)} - {None}
         address = addresses.pop() if len(addresses) == 1 else None
-        values = {symbol.value for symbol in self._symbols.exactly(f"{owner}::{name}", CONSTANTS)}
+        values = {symbol.value for symbol in self._symbols.exactly(full_name, CONSTANTS)}
         base, constant = its_type.base if isinstance(its_type, Enum) else its_type, None
         if len(values) == 1 and (value := values.pop()) is not None and isinstance(base, Scalar):
             constant = wrapped(value, base) if base.kind != "float" else None

@@ -19,8 +19,10 @@ from memscope_mcp.target.process import Module
 from memscope_mcp.target.target import Target
 
 ANOTHER_BUILD = "it belongs to another build"
-_Found = TypeVar("_Found")
 NOT_USED = "was not used"  # stands in the problem of each file that was found and refused
+THEN_REFRESH = "Then call modules with refresh=true."
+
+_Found = TypeVar("_Found")
 
 
 class FileSearch:

@@ -5,9 +5,8 @@ from pathlib import Path, PureWindowsPath
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.formats.pe import CodeView, PeImage
 from memscope_mcp.program.images import Images
+from memscope_mcp.program.names.file_search import THEN_REFRESH
 from memscope_mcp.target.process import Module
-
-_THEN_REFRESH = "Then call modules with refresh=true."
 
 
 def code_view_of(images: Images, module: Module) -> CodeView | None:
@@ -25,11 +24,11 @@ def missing_pdb(images: Images, module: Module, record: CodeView, wanted: str, p
     beside = "the dump" if images.target.dump else module.name
     hint = (
         f"Put the {PureWindowsPath(record.path).name} of this very build beside {beside}, or in MEMSCOPE_SYMBOL_PATH. "
-        f"It has {wanted} if the compiler had /Zi, or clang -g -gcodeview. {_THEN_REFRESH}"
+        f"It has {wanted} if the compiler had /Zi, or clang -g -gcodeview. {THEN_REFRESH}"
     )
     return MemscopeError(Code.NOT_FOUND, f"No PDB with {wanted} was found for {module.name}{causes}.", hint=hint)
 
 
 def damaged_pdb(module: Module, path: Path, error: MemscopeError) -> MemscopeError:
     detail = f"Cannot use the PDB of {module.name}, {path}: {error}."
-    return MemscopeError(Code.INVALID_IMAGE, detail, hint=f"Copy or build that file again. {_THEN_REFRESH}")
+    return MemscopeError(Code.INVALID_IMAGE, detail, hint=f"Copy or build that file again. {THEN_REFRESH}")

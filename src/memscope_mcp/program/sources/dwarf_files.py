@@ -14,11 +14,9 @@ from memscope_mcp.formats.image import Image, malformed
 from memscope_mcp.formats.pe import CodeView, PeImage
 from memscope_mcp.program.images import Images
 from memscope_mcp.program.names.debug_files import DEBUG_FOLDER, DebugLink, name_by_build_id
-from memscope_mcp.program.names.file_search import ANOTHER_BUILD, FileSearch, opened
+from memscope_mcp.program.names.file_search import ANOTHER_BUILD, THEN_REFRESH, FileSearch, opened
 from memscope_mcp.settings import Settings
 from memscope_mcp.target.process import Module
-
-THEN_REFRESH = "Then call modules with refresh=true."
 
 
 class DwarfFile(NamedTuple):

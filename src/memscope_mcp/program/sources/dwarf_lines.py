@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.formats.dwarf.locator import Location, Locator
 from memscope_mcp.program.images import Images
-from memscope_mcp.program.sources.dwarf_files import THEN_REFRESH, DwarfFile, dwarf_of
+from memscope_mcp.program.names.file_search import THEN_REFRESH
+from memscope_mcp.program.sources.dwarf_files import DwarfFile, dwarf_of
 from memscope_mcp.program.sources.places import SourcePlace
 from memscope_mcp.settings import Settings
 from memscope_mcp.target.process import Module

@@ -1,7 +1,7 @@
 """The sources of a program's types. Each module's debug information is opened when it is first asked about."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -26,6 +26,8 @@ DECLARED = "user"  # stands for a module in the names of the types that the user
 # the module shows no sign of that kind, and raises a `MemscopeError`, with the way out as its `hint`, if the module
 # should have some and none can be used.
 Opener = Callable[[Images, Module, Settings, Completer], TypeSource | None]
+
+NO_TYPES_HINT = "Build it with debug information (-g, or /Zi and /DEBUG), or declare its types with defineTypes."
 
 _OPENERS: list[Opener] = [open_dwarf_types, refuse_split_dwarf, open_pdb_types]
 _DAMAGE = (Code.INVALID_IMAGE, Code.LIMIT_EXCEEDED)  # unlike a plugin's source that has nothing to tell yet
@@ -80,13 +82,8 @@ class Catalog:
         module = self._module_named(label)
         return module.name if module and label.casefold() not in self.added else label.casefold()
 
-    def holders(self, label: str) -> Iterator[tuple[str, list[TypeSource]]]:
-        """Yield the proper name and the sources for what stands before a `!`, or for all if that is empty."""
-        if label:
-            yield self.label_of(label), self.sources_named(label)
-            return
-        yield from ((name, [source]) for name, source in list(self.added.items()))
-        yield from ((module.name, self.sources_of(module)) for module in self.modules())
+    def all_sources(self) -> list[TypeSource]:
+        return [*self.added.values(), *(source for module in self.modules() for source in self.sources_of(module))]
 
     def sources_named(self, label: str) -> list[TypeSource]:
         """Return the sources for what stands before a `!`, or raise `MODULE_NOT_FOUND`."""

@@ -14,8 +14,9 @@ from memscope_mcp.formats.dwarf.types.index import Index, Names
 from memscope_mcp.formats.dwarf.types.variables import is_thread_local, linked_address
 from memscope_mcp.formats.dwarf.units import Entry
 from memscope_mcp.program.images import Images
+from memscope_mcp.program.names.file_search import THEN_REFRESH
 from memscope_mcp.program.names.imports import Imports
-from memscope_mcp.program.sources.dwarf_files import THEN_REFRESH, DwarfFile, dwarf_of
+from memscope_mcp.program.sources.dwarf_files import DwarfFile, dwarf_of
 from memscope_mcp.settings import Settings
 from memscope_mcp.target.process import Module
 from memscope_mcp.values.model import Completer, Type, size_of

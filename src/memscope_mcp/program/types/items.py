@@ -4,6 +4,7 @@ from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.program.types.reader import ObjectReader
+from memscope_mcp.values.layout import span_of
 from memscope_mcp.values.model import Array, Object, name_of, size_of, text_of, underlying
 
 
@@ -17,7 +18,7 @@ class ObjectItems:
         if count == 1 and isinstance(plain, Array) and plain.count and not text_of(plain.element):
             found, count, self._is_list = found._replace(type=plain.element), plain.count, True
         self.count = count
-        self.item_size = len(reader.bytes_of(found)) if found.bits else size_of(found.type)
+        self.item_size = span_of(found)
         self._reader = reader
         self._found = found
         self._values: list[Any] = []

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
-from memscope_mcp.program.types.catalog import DECLARED, Catalog, Named, ambiguous, distinct_of
+from memscope_mcp.program.types.catalog import DECLARED, NO_TYPES_HINT, Catalog, Named, ambiguous, distinct_of
 from memscope_mcp.values.model import Enum, Structure
 from memscope_mcp.values.spelling import Spelling, c_type, parse_spelling
 from memscope_mcp.values.types import BUILTIN_NAMES, POINTER_NAMES, TYPES, Scalar, Text, builtin_type
@@ -77,10 +77,9 @@ class Lookup:
         return None
 
     def _names(self, module: str) -> Iterator[str]:
-        for _, sources in self._catalog.holders(module):
-            for source in sources:
-                with suppress(MemscopeError):
-                    yield from source.names()
+        for source in self._catalog.sources_named(module) if module else self._catalog.all_sources():
+            with suppress(MemscopeError):
+                yield from source.names()
 
     def _unknown(self, spelling: Spelling) -> MemscopeError:
         name, module = spelling.name, spelling.module
@@ -96,8 +95,7 @@ class Lookup:
             causes = " ".join(dict.fromkeys(failure.detail for failure in failures))
             return MemscopeError(Code.UNKNOWN_TYPE, f"{label} has no type {shown}. {causes}", **failures[0].extra)
         if not names:
-            hint = "Build it with debug information (-g, or /Zi and /DEBUG), or declare the type with defineTypes."
-            return MemscopeError(Code.UNKNOWN_TYPE, f"{label} has no type {shown}, nor any other.", hint=hint)
+            return MemscopeError(Code.UNKNOWN_TYPE, f"{label} has no type {shown}, nor any other.", hint=NO_TYPES_HINT)
         hint = f'findTypes("{label}!*") lists its types.'
         return MemscopeError(Code.UNKNOWN_TYPE, f"{label} has no type {shown}.{_nearest(name, names)}", hint=hint)
 

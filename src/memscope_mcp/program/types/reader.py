@@ -9,6 +9,7 @@ from memscope_mcp.program.program import Program
 from memscope_mcp.program.types.decoders import Decoder, Decoders, bits_in
 from memscope_mcp.program.types.real_classes import real_object
 from memscope_mcp.program.types.views import view_of
+from memscope_mcp.settings import Limit
 from memscope_mcp.target.memory import read_prefix
 from memscope_mcp.values.layout import field_named, span_of
 from memscope_mcp.values.model import (
@@ -30,7 +31,6 @@ MAX_TEXT = 1 << 16  # code units of the text that a pointer in an object leads t
 _FIRST_READ_OF_TEXT = 256
 _BYTES_PER_VALUE = 64  # of text, as a script's result counts it
 _ENDS_THE_READ = (Code.TARGET_EXITED, Code.CANCELLED, Code.TIMEOUT)
-_ASK_FOR_LESS = "Ask for a lower depth or count, or for one field."
 
 
 class ObjectReader:
@@ -149,7 +149,7 @@ class ObjectReader:
         return bits_in(data, found.bits or 8 * len(data), found.bit_offset, signed=is_signed(found.type))
 
     def bytes_of(self, found: Object) -> bytes:
-        size = (found.bit_offset + found.bits + 7) // 8 if found.bits else size_of(found.type)
+        size = span_of(found)
         if found.data is not None and len(found.data) >= size:
             return found.data[:size]
         if found.address is None:
@@ -173,23 +173,19 @@ class ObjectReader:
     def check_count(self, count: int) -> None:
         """Raise `LIMIT_EXCEEDED` if no read may give that many values."""
         if count > self._max_values.value:
-            raise self._max_values.exceeded(f"A read of {count} values").recoded(
-                Code.LIMIT_EXCEEDED, hint=_ASK_FOR_LESS
-            )
+            raise _too_much(self._max_values, f"A read of {count} values")
 
     def _spend(self, count: int) -> None:
         self._values_left -= count
         if self._values_left < 0:
-            error = self._max_values.exceeded("The number of values in a read")
-            raise error.recoded(error.error, hint=_ASK_FOR_LESS)
+            raise _too_much(self._max_values, "The number of values in a read")
 
     def _read_prefix(self, address: int, size: int) -> bytes:
         self._check()
         data = self.memory_at(address, size) if address >= 0 else b""
         self._bytes_left -= len(data)
         if self._bytes_left < 0:
-            error = self.program.max_read.exceeded("The number of bytes in a read")
-            raise error.recoded(error.error, hint=_ASK_FOR_LESS)
+            raise _too_much(self.program.max_read, "The number of bytes in a read")
         return data
 
     def _unreadable(self, address: int) -> MemscopeError:
@@ -234,6 +230,10 @@ class ObjectReader:
             f"The text is longer than {MAX_TEXT} code units. Read its address as a {text.name}.",
             start=text.decode(data[:_FIRST_READ_OF_TEXT]),
         )
+
+
+def _too_much(limit: Limit, what: str) -> MemscopeError:
+    return limit.exceeded(what).recoded(Code.LIMIT_EXCEEDED, hint="Ask for a lower depth or count, or for one field.")
 
 
 def structure_of(found: Type) -> Structure:

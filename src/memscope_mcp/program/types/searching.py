@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from fnmatch import translate
 
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.program.types.catalog import Catalog, Named
+from memscope_mcp.program.types.catalog import NO_TYPES_HINT, Catalog, Named
 
 _PATTERN = re.compile(r"(?:([^<>!]+)!)?\s*(?:(?:struct|union|class|enum)\s+)?(.*)", re.DOTALL)
 
@@ -32,15 +32,12 @@ def types_matching(catalog: Catalog, glob: str, note: Callable[[str], None]) -> 
                 note(error.detail)
             continue
         if is_one_module and not names:
-            raise failures[0].recoded(failures[0].error) if failures else _no_types(catalog.label_of(label))
+            if failures:
+                raise failures[0].recoded(failures[0].error)
+            raise MemscopeError(Code.NOT_FOUND, f"{catalog.label_of(label)} has no types.", hint=NO_TYPES_HINT)
         for failure in failures:
             if failure.error is not Code.NOT_FOUND:
                 note(failure.detail)
-
-
-def _no_types(label: str) -> MemscopeError:
-    hint = "Build it with debug information (-g, or /Zi and /DEBUG), or declare its types with defineTypes."
-    return MemscopeError(Code.NOT_FOUND, f"{label} has no types.", hint=hint)
 
 
 def _matcher(glob: str) -> Callable[[str], object]:
