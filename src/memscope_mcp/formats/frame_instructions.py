@@ -1,5 +1,6 @@
 """Runs the instructions of call frame information, which describe how the rules change along a function."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from memscope_mcp.arch.architecture import Architecture
@@ -62,11 +63,14 @@ def describes_frame(opcode: int) -> bool:
 class RuleTable:
     """The rules as far as the instructions have run. Damaged ones raise `LookupError` or `INVALID_IMAGE`."""
 
-    def __init__(self, arch: Architecture, factors: Factors, initial_instructions: bytes) -> None:
+    def __init__(
+        self, arch: Architecture, factors: Factors, initial_instructions: bytes, names: Sequence[str] = ()
+    ) -> None:
+        """`names` has the registers by number, if those are not the usual ones."""
         self.cfa = Rule()
         self.saved: dict[str, Rule | None] = {}
         self.cfa_changes: dict[int, Rule] = {}  # by the distance from which each holds
-        self._names = DWARF_REGISTERS[arch]
+        self._names = names or DWARF_REGISTERS[arch]
         self._factors = factors
         self._remembered: list[tuple[Rule, dict[str, Rule | None]]] = []
         self._initial: dict[str, Rule | None] = {}

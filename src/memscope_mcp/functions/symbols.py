@@ -21,6 +21,7 @@ from memscope_mcp.target.process import Module
 
 _ADD = '"game.exe!add_numbers"'
 _NAMES_SHOWN = 16
+_AFTER_A_METHOD = re.compile(r"(?<=\w)[<(@][^:]*$")
 _NAMES_A_MODULE = re.compile(r"[^:<(]*?(?<!operator)!")  # and the `!` is no part of a C++ name
 
 
@@ -131,11 +132,12 @@ class SymbolLookups(Functions):
 
 
 def _added_rows(program: Program, label: str, glob: str) -> Iterator[dict[str, Any]]:
-    """Yield a row for each of a plugin's names that fits, with or without its parameters."""
+    """Yield a row for each of a plugin's names that fits, with or without its parameters and generic arguments."""
     fits = _matcher(glob)
     for name, start, _ in program.name_sources[label].matching(glob):
-        if fits(name) or fits(name.partition("(")[0]):
-            yield {"module": label, "name": name, "address": start, "at": f"{label}!{spelled(name)}", "kind": "method"}
+        if fits(name) or fits(name.partition("(")[0]) or fits(_AFTER_A_METHOD.sub("", name)):
+            place = {"address": start} if start else {"not_compiled": True}
+            yield {"module": label, "name": name, **place, "at": f"{label}!{spelled(name)}", "kind": "method"}
 
 
 def _rows(program: Program, module: Module, glob: str) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """What a runtime tells the unwinder about the frames of its own code."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from memscope_mcp.arch.architecture import Architecture
@@ -18,14 +18,15 @@ class StackFrame:
     registers: Mapping[str, int]  # those that are known there, by name; the stack pointer always is
     word: ReadWord  # returns a pointer from the copy of the stack, or raises `READ_ERROR`
 
-    def caller_by_dwarf(self, instructions: bytes, distance: int) -> dict[str, int]:
+    def caller_by_dwarf(self, instructions: bytes, distance: int, names: Sequence[str] = ()) -> dict[str, int]:
         """Return the caller's registers by call frame instructions, run up to `distance` bytes into the function.
 
         They begin with no rules. Distances in the code count bytes, and those on the stack count words downwards.
+        `names` has the registers by number, if the runtime does not number them as the System V ABI does.
         """
         from memscope_mcp.formats.frame_instructions import Factors, RuleTable
 
-        table = RuleTable(self.arch, Factors(1, -self.arch.pointer_size), b"")
+        table = RuleTable(self.arch, Factors(1, -self.arch.pointer_size), b"", names)
         try:
             table.run(instructions, distance)
         except LookupError:

@@ -1,7 +1,6 @@
 """Steps by what plugins know of their runtimes' frames."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.program.frame_source import StackFrame
@@ -23,15 +22,19 @@ def step(walk: Walk, frame: Frame) -> Frame | End | None:
 
     for label, source in list(walk.program.frame_sources.items()):
         asked = StackFrame(arch, frame.instruction, frame.is_interrupted, dict(frame.registers), word)
-        with suppress(MemscopeError):
-            if (registers := source.caller_of(asked)) is None:
-                continue
-            if not _is_usable(walk, registers):
-                return End(f"The plugin {label} has given a caller without its instruction and stack pointers.")
-            frame.cfa = registers[arch.stack_pointer]
-            return Frame(registers[arch.instruction_pointer], dict(registers), Found.TABLE)
-        if missing:  # the caller lies beyond the copy, so a guess could only be wrong
-            return End(missing[-1].detail)
+        try:
+            registers = source.caller_of(asked)
+        except MemscopeError as error:
+            if error in missing:  # the caller lies beyond the copy, so a guess could only be wrong
+                return End(error.detail)
+            walk.refusals[frame.address] = f"the plugin {label} has failed: {error.detail.rstrip('.')}"
+            continue
+        if registers is None:
+            continue
+        if not _is_usable(walk, registers):
+            return End(f"The plugin {label} has given a caller without its instruction and stack pointers.")
+        frame.cfa = registers[arch.stack_pointer]
+        return Frame(registers[arch.instruction_pointer], dict(registers), Found.TABLE)
     return None
 
 

@@ -170,6 +170,8 @@ class _Climb:
     def _lack_at(self, frame: Frame) -> str:
         """Return a clause on why nothing proves a frame's caller."""
         walk = self._walk
+        if refusal := walk.refusals.get(frame.address):
+            return f"at {walk.modules.describe(frame.address)} {refusal}"
         if module := walk.module_at(frame.instruction):
             if walk.program.dump and not (walk.read_code(frame.instruction, 1) and walk.images.build_of(module)):
                 return f"the dump lacks the code of {module.name}, and no file of its build was found"

@@ -39,6 +39,7 @@ class Walk:
         self.modules = code.symbols.modules
         self.read_code = code.read
         self.module_at = code.module_at
+        self.refusals: dict[int, str] = {}  # why a plugin could not give the caller, by the frame's address
         self.frames: list[Frame] = []  # so far, with the hidden ones; the last is the one to step from
 
     def remembered(self, subject: str, address: int, key: Hashable, work_out: Callable[[], _Fact]) -> _Fact:

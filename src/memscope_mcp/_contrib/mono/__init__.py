@@ -23,8 +23,13 @@ class Plugin(PluginBase):
     def on_process_attached(self, session: Any) -> None:
         # Start-up need not wait for these.
         from memscope_mcp._contrib.managed.source import ManagedTypes
+        from memscope_mcp._contrib.mono.code_names import CodeNames
+        from memscope_mcp._contrib.mono.frames import MonoFrames
         from memscope_mcp._contrib.mono.runtime import MonoRuntime
 
         runtime = MonoRuntime(session.view())
         types = ManagedTypes(runtime)
         session.add_types(self.name, types)
+        names = CodeNames(runtime)
+        session.add_names(self.name, names)
+        session.add_frames(self.name, MonoFrames(runtime.view, names.compiled))

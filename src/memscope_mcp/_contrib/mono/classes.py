@@ -154,18 +154,23 @@ class Classes:
         """Return the definition, the name and the class, if it is loaded, of a `MonoGenericClass`."""
         data = self._view.read(address, 5 * self._word)
         definition, arguments, instance = (self._pointer(data, index) for index in (0, 1, 4))
-        count = self._view.number(arguments + 4, 4) % (1 << 22)
-        is_own = not instance or self._view.pointer(instance + self._layout.class_type) == address
-        if not 0 < count <= _MAX_ARGUMENTS or not is_own:
+        if instance and self._view.pointer(instance + self._layout.class_type) != address:
             raise _damaged(f"the generic class at 0x{address:X} does not fit together")
-        types = self._view.read(arguments + 8, count * self._word)
+        names, found = self.arguments(arguments, nesting), self.at(definition, nesting)
+        return found, generic_name(found.name, names), instance
+
+    def arguments(self, address: int, nesting: int = 0) -> list[str]:
+        """Return the names of the types in a `MonoGenericInst`."""
+        count = self._view.number(address + 4, 4) % (1 << 22)
+        if not 0 < count <= _MAX_ARGUMENTS:
+            raise _damaged(f"the generic arguments at 0x{address:X} do not fit together")
+        types = self._view.read(address + 8, count * self._word)
         names = []
         for index in range(count):
             names.append(self.signature(self._pointer(types, index), nesting).name)
             if sum(map(len, names)) > _MAX_NAME:
                 raise _damaged(f"a generic class's name is longer than {_MAX_NAME} characters")
-        found = self.at(definition, nesting)
-        return found, generic_name(found.name, names), instance
+        return names
 
     def _fields(self, found: ManagedClass) -> list[ManagedField] | None:
         """Mono makes a class's fields first, and gives them types and offsets only when it needs those."""

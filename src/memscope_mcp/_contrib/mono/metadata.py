@@ -67,7 +67,7 @@ class Metadata:
         if not (row := self._constant_rows.get(field)):
             return None
         constants = self.table(CONSTANT)
-        element, data = constants.cell(row, 0), self._blob(constants.cell(row, 3))
+        element, data = constants.cell(row, 0), self.blob(constants.cell(row, 3))
         if element == Element.STRING:
             return data.decode("utf-16-le", errors="replace")
         code = _CONSTANT_CODES.get(element)
@@ -75,18 +75,22 @@ class Metadata:
 
     @cached_property
     def class_names(self) -> frozenset[str]:
-        """The full names of all its classes."""
+        return frozenset(self.classes.values())
+
+    @cached_property
+    def classes(self) -> dict[int, str]:
+        """The full names of all its classes, by row."""
         types, nested = self.table(TYPE_DEF), self.table(NESTED_CLASS)
         outer = {nested.cell(row, 0): nested.cell(row, 1) for row in range(1, nested.rows + 1)}
-        names = set()
-        for row in range(1, types.rows + 1):
+        names = {}
+        for own in range(1, types.rows + 1):
             self._view.check()
-            parts = [self.text(types.cell(row, 1))]
+            row, parts = own, [self.text(types.cell(own, 1))]
             while row in outer and len(parts) < _MAX_NESTING:
                 row = outer[row]
                 parts.insert(0, self.text(types.cell(row, 1)))
-            names.add(".".join(filter(None, [self.text(types.cell(row, 2)), *parts])))
-        return frozenset(names)
+            names[own] = ".".join(filter(None, [self.text(types.cell(row, 2)), *parts]))
+        return names
 
     @cached_property
     def _constant_rows(self) -> dict[int, int]:
@@ -103,7 +107,7 @@ class Metadata:
     def _blobs(self) -> int:
         return self._place("mono_metadata_blob_heap", 1) - 1
 
-    def _blob(self, index: int) -> bytes:
+    def blob(self, index: int) -> bytes:
         """A blob begins with its length, in one, two or four bytes."""
         start = self._blobs + index
         first = self._view.number(start, 1)

@@ -1,0 +1,100 @@
+"""Finds the piece of Mono's code that an address lies in, whether it was compiled just in time or ahead of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from memscope_mcp._contrib.managed.accessors import Accessors
+from memscope_mcp._contrib.mono.ahead import AheadCode, AheadImage
+from memscope_mcp._contrib.mono.code_tables import CodeTables, Record
+from memscope_mcp._contrib.mono.search import Search
+from memscope_mcp._contrib.mono.unwind_info import UnwindList
+from memscope_mcp.errors import MemscopeError
+from memscope_mcp.plugins.runtime import Module, TargetView
+
+_CALL, _CALL_SIZE = b"\xe8", 5
+
+
+class Piece(NamedTuple):
+    """The code of one method or trampoline."""
+
+    start: int
+    size: int
+    method: int = 0  # the address of its `MonoMethod`, if Mono's tables list it
+    trampoline: str = ""  # the name of one
+    unwind_index: int = 0
+    ahead: tuple[AheadImage, AheadCode] | None = None
+
+
+class CompiledCode:
+    """`domains` gives the addresses of those that exist at that moment. `module` is the runtime's own."""
+
+    def __init__(
+        self, view: TargetView, module: Module, accessors: Accessors, root: int, domains: Callable[[], Iterable[int]]
+    ) -> None:
+        self.tables = CodeTables(view, accessors, root)
+        self._view, self._root, self._domains = view, root, domains
+        self._images: dict[tuple[Module, Record], Search[AheadImage]] = {}
+        self._unwind_list = Search(lambda: UnwindList(view, module, self._samples()))
+
+    def piece_at(self, address: int) -> Piece | None:
+        module = self._view.module_at(address)
+        image = self._image_at(address, module) if module else None
+        code = image.code_at(address) if image else None
+        if module and not code:
+            return None
+        record = next(filter(None, (self.tables.record_at(domain, address) for domain in self.domains())), None)
+        if image and code:
+            return Piece(code.start, code.size, record.owner if record else 0, ahead=(image, code))
+        return self.piece_of(record) if record else None
+
+    def piece_of(self, record: Record) -> Piece:
+        """A trampoline's description begins with the address of its code, its size and its name."""
+        word = self._view.pointer_size
+        if self._view.pointer(record.owner) != record.start:
+            return Piece(record.start, record.size, record.owner, unwind_index=record.unwind_index)
+        name = self._view.pointer(record.owner + 2 * word)
+        return Piece(record.start, record.size, 0, self._view.text(name) if name else "unnamed", record.unwind_index)
+
+    def domains(self) -> list[int]:
+        others = [domain for domain in self._domains() if domain != self._root and self.tables.is_domain(domain)]
+        return [self._root, *others]
+
+    def ahead_images(self) -> Iterator[AheadImage]:
+        """Yield those whose layout is known."""
+        for record in self.tables.images():
+            with suppress(MemscopeError):
+                module = self._view.module_at(record.start)
+                if image := module and self._image_at(record.start, module):
+                    yield image
+
+    def is_stub(self, address: int) -> bool:
+        """Return whether an address is that of a jump between methods, or of the call that has one compiled."""
+        if self._view.module_at(address):
+            return any(address in image.links for image in self.ahead_images())
+        code = self._view.read_code(address, _CALL_SIZE)
+        target = address + _CALL_SIZE + int.from_bytes(code[1:], "little", signed=True)
+        called = self.piece_at(target) if code.startswith(_CALL) else None
+        return bool(called and called.start == target and called.trampoline.startswith("generic_trampoline"))
+
+    def instructions(self, piece: Piece) -> bytes:
+        """Return a piece's unwind information, which some trampolines lack."""
+        if piece.ahead:
+            image, code = piece.ahead
+            return image.instructions(code)
+        return self._unwind_list.result().instructions(piece.unwind_index)
+
+    def _samples(self) -> Iterator[Record]:
+        for chunk in self.tables.chunks(self._root):
+            for record in self.tables.records_of(chunk, self._view.read_some):
+                if not self._view.module_at(record.start) and not self.piece_of(record).trampoline:
+                    yield record
+
+    def _image_at(self, address: int, module: Module) -> AheadImage | None:
+        if not (record := self.tables.image_at(address)):
+            return None
+        if (module, record) not in self._images:
+            if not (info := self._view.export(module, "mono_aot_file_info")):
+                return None
+            self._images[module, record] = Search(lambda: AheadImage(self._view, info, record))
+        return self._images[module, record].result()
