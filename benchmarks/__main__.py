@@ -6,13 +6,41 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import capture, code, dumps, exports, growth, hooks, scans, scripting, soak, stacks, types, values
+from benchmarks import (
+    capture,
+    code,
+    dumps,
+    exports,
+    growth,
+    hooks,
+    projects,
+    scans,
+    scripting,
+    soak,
+    stacks,
+    types,
+    values,
+)
 from benchmarks.publish import results_file
 from benchmarks.report import Report
 
 SUITES = {
     module.__name__.removeprefix("benchmarks."): module.measure
-    for module in (scans, growth, values, code, dumps, stacks, types, hooks, exports, capture, scripting, soak)
+    for module in (
+        scans,
+        growth,
+        values,
+        code,
+        dumps,
+        stacks,
+        types,
+        projects,
+        hooks,
+        exports,
+        capture,
+        scripting,
+        soak,
+    )
 }
 
 parser = argparse.ArgumentParser("dev.py bench")

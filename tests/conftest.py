@@ -99,8 +99,20 @@ def raw(tmp_path_factory):
         yield server
 
 
+def remove_projects(folder, homes="."):
+    for path in folder.glob(f"{homes}/scripts/*/project.toml"):
+        path.unlink()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_earlier_projects(tmp_path_factory):
+    """Names and declared types outlast an attachment, so the shared servers would pass them on."""
+    remove_projects(tmp_path_factory.getbasetemp(), "home*")
+
+
 @pytest.fixture
 def server(shared_server, child):
-    """The shared server, attached to this test's child."""
+    """The shared server, attached to this test's child, with an empty project."""
+    remove_projects(shared_server.home)
     shared_server.ok("attach", pid=child.pid)
     return shared_server

@@ -65,6 +65,7 @@ def test_demo(in_a_folder_of_python_files):
     done = run("demo")
     assert (done.returncode, "Player One" in done.stdout, "stays at 999" in done.stdout) == (0, True, True), done
     assert "The game agrees: its health is back at 731." in done.stdout
+    assert "the name has healed the player to 731." in done.stdout
 
 
 def test_doctor_prints_a_configuration_that_works(tmp_path, in_a_folder_of_python_files):

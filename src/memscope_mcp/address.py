@@ -82,6 +82,13 @@ class Symbol(NamedTuple):
 class ModuleBase(int):
     """A step that stands for a module's base, where no symbol follows."""
 
+    name: str  # as it was written
+
+    def __new__(cls, base: int, name: str) -> "ModuleBase":
+        step = super().__new__(cls, base)
+        step.name = name
+        return step
+
 
 class Reference(NamedTuple):
     """A step that stands for `$name`."""
@@ -414,7 +421,7 @@ class _Parser:
 
     def _module_or_symbol(self, module: str, base: int) -> int | Symbol:
         self._saw_module = True
-        return self._symbol_of(module) if self._peek() == "!" else ModuleBase(base)
+        return self._symbol_of(module) if self._peek() == "!" else ModuleBase(base, module)
 
     def _symbol_of(self, module: str) -> Symbol:
         name = self._symbol_name()

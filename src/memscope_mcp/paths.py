@@ -18,6 +18,8 @@ from memscope_mcp.errors import Code, MemscopeError, quoted
 if sys.platform == "win32":
     from memscope_mcp import windows_permissions
 
+POINTER_PATHS_SUFFIX = ".paths.json"
+
 _FORBIDDEN = re.compile(r'[<>:"/\\|?*\ufdd0-\ufdef]|%[0-9a-fA-F]{2}')
 _DEVICE = re.compile(r"(CON|PRN|AUX|NUL|CLOCK\$|CONIN\$|CONOUT\$|(COM|LPT)[1-9¹²³]) *(\..*)?", re.IGNORECASE)
 

@@ -114,6 +114,7 @@ RECIPE_RESULTS = {
         result["damage"] == 31 and result["writer"].startswith(f"{name}!hurt_player") and result["callers"]
     ),
     "dumps": lambda result, name: result["path"].startswith(f"[{name}+"),
+    "projects": lambda result, _: (result[0]["value"]["health"], result[2]["name"]) == (1000, "hurt"),
     "addresses": lambda result, _: (result["value"], result["name"]) == (731, "Alice"),
     "scripts": lambda result, _: result == 1000,
 }

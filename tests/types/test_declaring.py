@@ -53,7 +53,7 @@ def test_a_failure_changes_nothing(server):
     assert server.lua("return defineTypes('typedef In Both[N];')[1].size") == 8
 
 
-def test_they_outlive_a_refresh_and_a_reconnection_but_no_attach(shared_server, spawn, unique):
+def test_they_outlive_a_refresh_a_reconnection_and_an_attach(shared_server, spawn, unique):
     server, first = shared_server, spawn(unique)
     server.ok("attach", process_name=unique)
     define(server, "typedef short Kept;")
@@ -63,7 +63,7 @@ def test_they_outlive_a_refresh_and_a_reconnection_but_no_attach(shared_server, 
     second = spawn(unique)
     assert server.read(second.place(b"\2\0"), "Kept") == 2
     server.ok("attach", pid=second.pid)
-    server.lua_failure("UNKNOWN_TYPE", "getType('Kept')")
+    assert server.lua("return getType('Kept').size") == 2
 
 
 def test_a_declared_type_serves_in_a_cast_and_a_freeze(server, child):

@@ -22,6 +22,13 @@ class Origin(NamedTuple):
         return self.build == other.build or not self.build or not other.build
 
 
+def with_bits(present: bytes, wanted: bytes, mask: bytes) -> bytes:
+    """Return the present bytes with the bits under a mask as in `wanted`. With no mask, that is all of them."""
+    if not mask:
+        return wanted
+    return bytes(old & ~bits | new & bits for old, new, bits in zip(present, wanted, mask, strict=False))
+
+
 class Change(NamedTuple):
     id: int
     kind: Kind

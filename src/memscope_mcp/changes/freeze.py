@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from memscope_mcp.address import hex_address, resolve
-from memscope_mcp.changes.change import Kind
+from memscope_mcp.address import ReadPointer, Reference, Step, hex_address, resolve
+from memscope_mcp.changes.change import Kind, with_bits
 from memscope_mcp.changes.lifetime import Lifetime, VtableFinder
 from memscope_mcp.changes.origin import origin_of
 from memscope_mcp.changes.writer import Writer
@@ -30,14 +30,23 @@ class Place:
 class _Trail:
     """Resolves an address, and notes where it read each pointer on the way."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, is_bit_field: bool) -> None:
         self.pointers: list[int] = []
+        self.shape: object = None  # of the value, if the address is a saved name
+        self._is_bit_field = is_bit_field
         self._program = program
         self.module_base = program.module_base
         self.module_names = program.module_names
         self.find_symbol = program.find_symbol
         self.has_added_source = program.has_added_source
-        self.typed_address = program.typed_address
+
+    def typed_address(self, steps: list[Step], read_pointer: ReadPointer) -> int:
+        from memscope_mcp.program.types.addresses import Walk
+
+        place = Walk(self._program, read_pointer).take(steps)
+        if isinstance(steps[-1], Reference) and place.type:
+            self.shape = (place.type.name, place.bit_offset, place.bits)
+        return place.address if self._is_bit_field else place.whole_address()
 
     def read_pointer(self, address: int) -> int:
         self.pointers.append(address)
@@ -51,12 +60,14 @@ class Freeze:
     value: Any
     data: bytes
     find_vtable: VtableFinder
+    mask: bytes = b""  # of a bit-field, the bits of `data` that it keeps
     address: int | None = None  # where the expression last led
     problem: str | None = None
     stopped: str | None = None  # why it writes no more, for as long as the expression leads through the same object
     told: bool = False  # whether a reply has passed that on
     rewrites: int = 0
     places: dict[int, Place] = field(default_factory=dict)  # by address, the longest unvisited first
+    _shape: object = None
     _holders: dict[int, Lifetime] = field(default_factory=dict)  # of the path's pointers, by their addresses
 
     @property
@@ -82,18 +93,34 @@ class Freeze:
             if not self.stopped:
                 writer.program.read(address, len(self.data))  # which says so if the page is locked
             return
-        if any(rival.overlaps(address, len(self.data)) for rival in rivals):
+        if any(rival.contests(address, self) for rival in rivals):
             raise MemscopeError(Code.INVALID_STATE, "A newer freeze leads to the same place.")
         self._keep(writer, address, place)
 
     def overlaps(self, address: int, size: int) -> bool:
         return self.address is not None and -len(self.data) < self.address - address < size
 
+    def contests(self, address: int, other: "Freeze") -> bool:
+        """Return whether another freeze, at that address, keeps some of the same bits."""
+        if self.address is None or not self.overlaps(address, len(other.data)):
+            return False
+        if not self.mask or not other.mask:
+            return True
+        ours = dict(enumerate(self.mask, self.address))
+        return any(bits & ours.get(place, 0) for place, bits in enumerate(other.mask, address))
+
+    def locate(self, program: Program) -> int:
+        """Return where the expression leads now."""
+        return resolve(self.expression, _Trail(program, is_bit_field=bool(self.mask)))
+
     def _follow_path(self, program: Program) -> int | None:
         """Return where the expression leads, or None if that is through an object that has gone."""
-        trail = _Trail(program)
+        trail = _Trail(program, is_bit_field=bool(self.mask))
         try:
             address = resolve(self.expression, trail)
+            self._shape = self._shape or trail.shape
+            if trail.shape != self._shape:
+                raise MemscopeError(Code.INVALID_STATE, f"{self.path} has been given another type. Freeze it again.")
         except MemscopeError:
             if not self._holders_are_alive(program, trail.pointers):
                 return None
@@ -139,11 +166,13 @@ class Freeze:
         """Rewrite the value. The first write to a place is journalled, and the first after another of ours."""
         journal, size = writer.journal, len(self.data)
         with journal.writing:
-            needs_record = not place.change_id or journal.touched_since(place.seen, address, size)
-            if needs_record:
+            present = writer.program.read(address, size)
+            # Or else two bit-fields of one byte would answer each other's records for ever.
+            ignored = Kind.FREEZE if self.mask else None
+            if not place.change_id or journal.touched_since(place.seen, address, size, ignored):
                 if not self._record_and_write(writer, address, place):
                     return
-            elif writer.program.read(address, size) != self.data:
+            elif present != with_bits(present, self.data, self.mask):
                 if self._write(writer, address, place.lifetime) is None:
                     return
                 self.rewrites += 1
@@ -151,7 +180,8 @@ class Freeze:
 
     def _record_and_write(self, writer: Writer, address: int, place: Place) -> bool:
         journal, old = writer.journal, writer.program.read(address, len(self.data))
-        change = journal.record(Kind.FREEZE, address, old, self.data, origin_of(writer.program, address))
+        new = with_bits(old, self.data, self.mask)
+        change = journal.record(Kind.FREEZE, address, old, new, origin_of(writer.program, address))
         try:
             if self._write(writer, address, place.lifetime) is not None:
                 place.change_id = change.id
@@ -178,9 +208,9 @@ class Freeze:
         else:
             if not self._is_alive(lifetime, address):
                 return None
-        if old == self.data:
+        if old == (new := with_bits(old, self.data, self.mask)):
             return old
-        writer.write_at_once(address, self.data)
+        writer.write_at_once(address, new)
         # Putting `old` back would not help: a link that this write has met came after that was read.
         if not self._is_alive(lifetime, address) and self.stopped:
             self.stopped += " That was within microseconds of a write, which may have damaged the program's memory."

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from memscope_mcp.changes.change import Change
 from memscope_mcp.changes.writer import Writer
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.program.program import as_invalid_address
 
 if TYPE_CHECKING:
     from memscope_mcp.changes.freeze import Freeze
@@ -42,11 +43,12 @@ class Freezer:
 
     def add(self, writer: Writer, freeze: Freeze) -> None:
         """Start a freeze in the place of any that it overlaps. Raises `INVALID_ADDRESS` if its object has gone."""
-        address = writer.program.resolve(freeze.expression)
+        with as_invalid_address():
+            address = freeze.locate(writer.program)
         kept = [
             other
             for other in self.freezes
-            if other.expression != freeze.expression and not other.overlaps(address, len(freeze.data))
+            if other.expression != freeze.expression and not other.contests(address, freeze)
         ]
         if len(kept) >= MAX_FREEZES:
             kept = [other for other in kept if not other.stopped]
@@ -78,8 +80,8 @@ class Freezer:
         lifetime = self._lifetimes.get(change.id)
         return lifetime.ending if lifetime and not lifetime.is_alive() else None
 
-    def apply_all(self, writer: Writer) -> set[int]:
-        """Give each freeze one turn, and return the ids of the changes that are being kept in place just now."""
+    def apply_all(self, writer: Writer) -> dict[int, bytes]:
+        """Give each freeze one turn, and return the changes that are being kept in place: their masks, by id."""
         applied: list[Freeze] = []
         for freeze in reversed(self.freezes):
             try:
@@ -89,7 +91,7 @@ class Freezer:
                 freeze.problem = error.detail
             if not freeze.stopped and not freeze.problem:
                 applied.append(freeze)
-        return {freeze.place.change_id for freeze in applied if freeze.place}
+        return {freeze.place.change_id: freeze.mask for freeze in applied if freeze.place}
 
     def take_news(self) -> str | None:
         """Return a note on the freezes that have stopped since the last time. Any thread may ask, without waiting."""

@@ -95,11 +95,11 @@ class Journal:
         with self._lock:
             return list(self._changes.values())
 
-    def touched_since(self, change_id: int, address: int, size: int) -> bool:
+    def touched_since(self, change_id: int, address: int, size: int, ignored: Kind | None = None) -> bool:
         """Return whether a change after the one with this id has written to any of these bytes."""
         with self._lock:
             newer: Iterator[Change] = takewhile(lambda row: row.id > change_id, reversed(self._changes.values()))
-            return any(change.overlaps(address, size) for change in newer)
+            return any(change.overlaps(address, size) for change in newer if change.kind is not ignored)
 
     def forget(self, change: Change) -> None:
         with self._lock:

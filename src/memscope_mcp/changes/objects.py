@@ -9,7 +9,7 @@ from memscope_mcp.changes.writing import Written, write_verified
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.program.program import Program
 from memscope_mcp.program.types.reader import ObjectReader
-from memscope_mcp.values.model import Object, Type, as_builtin, name_of, size_of
+from memscope_mcp.values.model import Object, Type, as_builtin, name_of
 from memscope_mcp.values.pieces import ObjectEncoder, Piece
 from memscope_mcp.values.types import Scalar
 
@@ -40,24 +40,29 @@ class Frozen(NamedTuple):
     data: bytes
     value: Any
     type: Type  # `ptr` for any pointer, which a freeze watches in its own way
+    mask: bytes = b""  # of a bit-field, the bits of `data` that count
 
 
-def frozen_bytes(program: Program, found: Type, address: int, value: Any) -> Frozen:
+def frozen_bytes(program: Program, found: Object, value: Any) -> Frozen:
     """Return what a freeze keeps in an object. A value of None means the present one."""
-    builtin = as_builtin(found, program.types.pointer)
+    builtin = as_builtin(found.type, program.types.pointer)
     if builtin is program.types.pointer:
-        found = builtin
+        found = found._replace(type=builtin)
+    address = found.address or 0
     if value is None:
         if not isinstance(builtin, Scalar):
-            raise MemscopeError(Code.INVALID_ARGUMENT, f"Freezing a {name_of(found)} needs a value.")
-        data = program.read(address, size_of(found))
-        return Frozen(0, data, ObjectReader(program, as_json=True).value(Object(found, address, data)), found)
+            raise MemscopeError(Code.INVALID_ARGUMENT, f"Freezing a {name_of(found.type)} needs a value.")
+        reader = ObjectReader(program, as_json=True)
+        data = reader.bytes_of(found)
+        value = reader.value(found._replace(data=data))
+        if not found.bits:
+            return Frozen(0, data, value, found.type)
     encoder = ObjectEncoder(program.read, program.resolve, from_lua=True)
-    first, *others = encoder.pieces(Object(found, address), value)
-    if others or encoder.shares_bytes:
-        detail = "A freeze keeps adjacent whole bytes. Freeze fields that lie apart one by one; a bit-field cannot be."
+    first, *others = encoder.pieces(found, value)
+    if others or (encoder.shares_bytes and not found.bits):
+        detail = "A freeze keeps adjacent whole bytes. Freeze bit-fields, and fields that lie apart, one by one."
         raise MemscopeError(Code.INVALID_ARGUMENT, detail)
-    return Frozen(first.address - address, first.data, value, found)
+    return Frozen(first.address - address, first.data, value, found.type, encoder.mask if found.bits else b"")
 
 
 def _write_all(writer: Writer, pieces: list[Piece], *, verify: bool) -> bytes:

@@ -1,9 +1,9 @@
 """Puts back what journalled writes replaced."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from memscope_mcp.changes.change import Change
+from memscope_mcp.changes.change import Change, with_bits
 from memscope_mcp.changes.journal import Journal
 from memscope_mcp.changes.lifetime import FREED
 from memscope_mcp.changes.origin import origin_of
@@ -46,12 +46,14 @@ class Undo:
         self._blocks = BlockFinder(program)
         self._rewritten: dict[int, dict[tuple[int, int], Change]] = {}  # by page
 
-    def run(self, changes: Sequence[Change], frozen: set[int], check: Callable[[], None]) -> None:
+    def run(self, changes: Sequence[Change], frozen: Mapping[int, bytes], check: Callable[[], None]) -> None:
         """Undo the changes, newest first. What the target wrote over one whose id is in `frozen` is no conflict."""
         self._program.loaded.expect_changes()
         for change in reversed(changes):
             check()
             now = read_prefix(self._program.memory, change.address, len(change.new))
+            if (mask := frozen.get(change.id)) and len(now) == len(mask):  # the other bits are the target's
+                change = change._replace(old=with_bits(now, change.old, mask))
             try:
                 self._undo(change, change.new[: len(now)] if change.id in frozen else now)
             except MemscopeError as error:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -46,25 +46,47 @@ def run_demo() -> int:
     # The server makes the folder. TemporaryDirectory would try for ever where Windows refuses that.
     home = Path(tempfile.gettempdir(), f"memscope-demo-{secrets.token_hex(8)}")
     try:
-        if failure := asyncio.run(_connect_and_tour(str(home))):
-            raise failure
+        for day in (_first_day, _next_day):
+            if failure := asyncio.run(_with_a_server(str(home), day)):
+                raise failure
     finally:
         shutil.rmtree(home, ignore_errors=True)
     return 0
 
 
-async def _connect_and_tour(home: str) -> MemscopeError | None:
+async def _with_a_server(home: str, work: Callable[[Client], Awaitable[None]]) -> MemscopeError | None:
     environment = {**os.environ, "MEMSCOPE_HOME": home}
     server = StdioServerParameters(command=sys.executable, args=["-P", "-m", "memscope_mcp"], env=environment)
     async with Client(server) as client:
         try:
-            with _started_game() as first_run:
-                await _find(client, first_run)
-            with _started_game() as second_run:
-                await _change(client, second_run)
+            await work(client)
         except MemscopeError as error:
             return error  # raised inside the client's task group, it would come out wrapped in a traceback
     return None
+
+
+async def _first_day(client: Client) -> None:
+    with _started_game() as first_run:
+        await _find(client, first_run)
+    with _started_game() as second_run:
+        path = await _change(client, second_run)
+        print("\nGive the finding a name.")
+        await _lua(client, f'defineName("health", {json.dumps(path, ensure_ascii=False)}, {{type = "int32"}})')
+
+
+async def _next_day(client: Client) -> None:
+    with _started_game() as run:
+        print(
+            f"\nBoth the server and the game are started again, and the game shows {(health := run.health_after(8))}."
+        )
+        project = (await _call(client, "attach", pid=run.pid))["project"]
+        print(f"   its project has the name {', '.join(project['names'])}")
+        value = (await _call(client, "read", address="$health"))["value"]
+        print(f"   {value}")
+        _expect(value, health, "the named health")
+        await _call(client, "write", address="$health", value=game.FULL_HEALTH)
+        _expect(health := run.health_after(0), game.FULL_HEALTH, "the written health")
+        print(f"\nWith no scan, the name has healed the player to {health}.")
 
 
 async def _find(client: Client, run: _Game) -> None:
@@ -85,12 +107,12 @@ async def _find(client: Client, run: _Game) -> None:
     print(f"   {paths['count']:,} paths, saved")
 
 
-async def _change(client: Client, run: _Game) -> None:
+async def _change(client: Client, run: _Game) -> str:
     print(f"\nThe game is started again, and shows {game.FULL_HEALTH}.")
     await _call(client, "attach", pid=run.pid)
     paths = await _lua(client, f'filterPointerPaths("health", {{value = {game.FULL_HEALTH}, type = "int32"}})')
     _expect(paths["count"] > 0, True, "whether a path survives")
-    path = paths["sample"][0]["path"]
+    path: str = paths["sample"][0]["path"]
     print(f"   {paths['count']:,} still lead there; the likeliest is {path}")
     name = await _call(client, "read", address=f"{path}+4", type_name="cstring")
     print(f"   {name['value']}")
@@ -109,6 +131,7 @@ async def _change(client: Client, run: _Game) -> None:
     print(f"   {undone['restored']} restored, {len(undone['conflicts'])} conflicts")
     _expect(health := run.health_after(0), game.FULL_HEALTH, "the restored health")
     print(f"\nThe game agrees: its health is back at {health}.")
+    return path
 
 
 def _expect(actual: object, expected: object, what: str) -> None:

@@ -17,6 +17,7 @@ from memscope_mcp.functions.dumps import Dumps
 from memscope_mcp.functions.freezes import Freezes
 from memscope_mcp.functions.hooks import RingHooks
 from memscope_mcp.functions.modules import Modules
+from memscope_mcp.functions.names import SavedNames
 from memscope_mcp.functions.network import Sockets
 from memscope_mcp.functions.numbers import Numbers
 from memscope_mcp.functions.objects import Objects
@@ -63,7 +64,7 @@ class MemoryExtension(CoreExtension):
     description = (
         "Read, write, compare and freeze numbers, strings, arrays and structures; undo writes; identify objects"
     )
-    groups = (Reads, Writes, TypeLookups, TypeDeclarations, Snapshots, Freezes, Changes, Objects)
+    groups = (Reads, Writes, TypeLookups, TypeDeclarations, Snapshots, Freezes, Changes, Objects, SavedNames)
 
     @property
     def shortcuts(self) -> dict[str, Callable[[Any], Any]]:

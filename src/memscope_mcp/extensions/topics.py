@@ -252,6 +252,23 @@ scanPointerPaths(player, {max_depth = 2, save = "health"})
 assert(openDump(saved.path))
 return filterPointerPaths("health", {value = 731, type = "int32"}).sample[1]""",
     ),
+    "projects": Topic(
+        "Names that last: $health in every tool, tomorrow too",
+        "defineName saves a finding in the program's project, a text file beside its saved scripts that also keeps "
+        "declared types and patches. attach lists what is there. $name is then an address everywhere, with its type, "
+        "in later runs and in dumps. Name a pointer path, a symbol or a signature: a bare heap address holds for one "
+        "run only. After an update of the program, symbols and signatures find their new places, and a bare offset is "
+        "refused until you define it anew or call confirmOffsets.",
+        """\
+-- Name an object, a field of it, and some code
+defineTypes("struct Hero { int health; float speed; };")
+assert(defineName("hero", "[game.exe!current_player]", {type = "Hero", description = "The local player"}))
+assert(defineName("health", "$hero->health"))
+assert(defineName("hurt", makeSignature("game.exe!hurt_player")))
+-- In any later run:
+assert(writeValue("$health", 1000))
+return listNames()""",
+    ),
     "addresses": Topic(
         "The expressions that every tool and function takes for an address",
         "0x1F00 is hex and 4096 decimal; 7FF71C2D3E40, 1A2Bh and 00401000 are hex too. game.exe or game is a module's "
@@ -261,7 +278,7 @@ return filterPointerPaths("health", {value = 731, type = "int32"}).sample[1]""",
         "Otherwise game.exe+1234 is refused as ambiguous: write 0x1234, or 0n1234 for decimal. Bare numbers are "
         "decimal beside a 0x number, and hex beside one like 1A2B. A name means what is loaded at that moment. "
         "With debug information or defineTypes, game!world->players[2].health and ((Player*)0x1A2B0)->health are "
-        "addresses too (help('types')).",
+        "addresses too (help('types')). $name is a name that defineName has saved (help('projects')).",
         """\
 local health = getAddress("[game.exe!current_player]+0")
 return {at = toHex(health), value = readInteger(health), name = readString("[[game.exe!current_player]+8]")}""",

@@ -1,7 +1,7 @@
 """Values that are kept in place. The heaps' readers are imported on first use, for the sake of start-up."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 from memscope_mcp.address import hex_address
@@ -9,14 +9,13 @@ from memscope_mcp.changes.freezer import Freezer
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.functions.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
-from memscope_mcp.lua.parameters import NOT_NIL, Data, Text, Value, argument, to_address
-from memscope_mcp.program.program import Program
+from memscope_mcp.lua.parameters import NOT_NIL, Data, Text, Value, argument, to_address, to_place
 from memscope_mcp.values.encode import encode
 from memscope_mcp.values.types import UINT64, Composite, Scalar, ValueType
 
 if TYPE_CHECKING:
     from memscope_mcp.changes.freeze import Freeze
-    from memscope_mcp.values.model import Type
+    from memscope_mcp.values.model import Object
 
 _FREEZE = 'freezeValue("[game.exe!current_player]+0", "int32", 999)'
 _UNWATCHED = (
@@ -44,16 +43,17 @@ class Freezes(Functions):
         from memscope_mcp.analysis.enclosing import vtable_field_around
         from memscope_mcp.changes.freeze import Freeze
 
-        if value is None and isinstance(type, int | float):  # as in writeValue(address, value)
-            type, value = None, type
-        place = to_address(address, self.engine.interpreter)
-        expression = _expression(address, place)
+        if value is None and type is not None and self._is_the_value(address, type):  # as in writeValue(address, value)
+            type, value = None, argument("value", Data, type, self.engine.interpreter)
+        expression = to_place(address, self.engine.interpreter)
+        expression = expression.strip() if isinstance(expression, str) else expression
+        place, found = self._object_at(expression, type)
         with self._paused() as freezer, self.session.changing() as writer:
-            value_type = self._type_of(writer.program, expression, place, type)
-            if not isinstance(value_type, ValueType):
+            value_type, mask = found.type, b""
+            if found.bits or not isinstance(value_type, ValueType):
                 from memscope_mcp.changes.objects import frozen_bytes
 
-                offset, data, value, value_type = frozen_bytes(writer.program, value_type, place, value)
+                offset, data, value, value_type, mask = frozen_bytes(writer.program, found, value)
                 if offset:
                     expression = place + offset if isinstance(expression, int) else f"({expression})+0n{offset}"
             elif value is None:
@@ -65,7 +65,7 @@ class Freezes(Functions):
                 is_word = isinstance(value_type, Scalar) and value_type.bounds == UINT64.bounds
                 unsigned = value + (1 << 64) if is_word and isinstance(value, int) and value < 0 else value
                 data = encode(value_type, unsigned, writer.program.resolve)
-            freeze = Freeze(expression, value_type.name, value, data, vtable_field_around)
+            freeze = Freeze(expression, value_type.name, value, data, vtable_field_around, mask)
             freezer.add(writer, freeze)
             if freeze.place and not freeze.place.lifetime.is_static and not freeze.place.lifetime.signs:
                 self.engine.run.note(_UNWATCHED)
@@ -108,16 +108,35 @@ class Freezes(Functions):
                 for row in freezer.freezes
             ]
 
-    def _type_of(self, program: Program, expression: str | int, place: int, name: Any) -> "Type":
-        if name is not None:
-            return program.types.named(argument("type", Text, name, self.engine.interpreter))
-        from memscope_mcp.program.types.addresses import object_at
+    def _is_the_value(self, address: Any, second: Any) -> bool:
+        """Return whether the last of two arguments is no type. Text can be the value only for a saved name."""
+        if not isinstance(second, bytes):
+            return True
+        if not isinstance(address, bytes) or not address.lstrip().startswith(b"$"):
+            return False
+        with self.session.reading() as program, suppress(MemscopeError):
+            program.types.named(second.decode(errors="replace"))
+            return False
+        return True
 
-        own = object_at(program, expression)
-        if own.address != place:
-            detail = f"{hex_address(place)} is a base in the middle of an object. Name one of its fields, or a type."
-            raise MemscopeError(Code.UNKNOWN_TYPE, detail)
-        return own.type
+    def _object_at(self, expression: str | int, name: Any) -> "tuple[int, Object]":
+        """Return the address and the object that is to be frozen: of the named type, or else of the address's own."""
+        from memscope_mcp.program.types.addresses import locate, object_in
+        from memscope_mcp.values.model import Object
+
+        if name is not None:
+            place = self.engine.interpreter.resolve(expression)
+            with self.session.changing() as writer:
+                found = writer.program.types.named(argument("type", Text, name, self.engine.interpreter))
+            return place, Object(found, place)
+        with self.session.changing() as writer:
+            own = locate(writer.program, expression)
+            if not own.bits and own.address != (place := writer.program.evaluate(expression)):
+                detail = (
+                    f"{hex_address(place)} is a base in the middle of an object. Name one of its fields, or a type."
+                )
+                raise MemscopeError(Code.UNKNOWN_TYPE, detail)
+            return own.address, object_in(writer.program, own, expression)
 
     @contextmanager
     def _paused(self) -> Iterator[Freezer]:

@@ -1,8 +1,9 @@
 """A project together with the run of its program: stores places, and finds them again."""
 
 import hashlib
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,7 +56,7 @@ class Project:
             yield contents
             if contents != before:
                 if (main := self.program.modules.program) and (build := self.build_of(main)):
-                    contents.builds.setdefault(main.name, build)
+                    contents.builds.setdefault(main.normalized_name, build)
                 _share_builds(contents.names, contents.builds)
                 _share_builds(contents.patches, contents.builds)
 
@@ -76,16 +77,17 @@ class Project:
         not even there. An expression is parsed but not followed; `Place(text)` stores one whose module is not loaded.
         """
         if isinstance(given, dict):
-            return Place(_signature(given))
+            signature = _signature(given)
+            module = self._module_named(signature.module)
+            return Place(signature._replace(module=self._lasting_name(module)) if module else signature)
         expression = hex_address(given) if isinstance(given, int) else given.strip()
         address = _bare_address(self._parse(expression))
         if address is not None:
             if not (module := self.program.modules.find_by_address(address)):
                 return Place(expression, run=self.run if is_of_this_run else "")
-            name = module.name if len(self.program.modules.find_all(module.name)) == 1 else module.path
-            offset = f"{spell_module(name)}+{hex_address(address - module.base)}"
+            offset = f"{spell_module(self._lasting_name(module))}+{hex_address(address - module.base)}"
             expression = with_numbers(expression, self.program, {address: offset})
-        builds = {module.name: self.build_of(module) for module in self._bare_modules(self._parse(expression))}
+        builds = {name: self.build_of(module) for name, module in self._bare_modules(self._parse(expression)).items()}
         return Place(expression, tuple((name, build) for name, build in builds.items() if build))
 
     def resolve(self, place: Place) -> int:
@@ -102,11 +104,11 @@ class Project:
         if address is not None and place.run != self.run and (place.run or not self._bare_modules(steps)):
             raise MemscopeError(
                 Code.TARGET_CHANGED,
-                f"{hex_address(address)} is a bare address, which holds only in the run that it was found in.",
-                hint="Find the value again, and name a path to it from scanPointerPaths.",
+                f"{hex_address(address)} is a bare address, which holds only in the run that it was found in. "
+                "Find the value again, and name a path to it from scanPointerPaths.",
             )
-        for module in self._bare_modules(steps):
-            recorded = _build_in(dict(place.builds), module) or _build_in(self.contents().builds, module)
+        for written, module in self._bare_modules(steps).items():
+            recorded = self._recorded_build(place, written, module)
             if recorded and recorded != self.build_of(module):
                 raise MemscopeError(
                     Code.TARGET_CHANGED,
@@ -114,6 +116,39 @@ class Project:
                     "now. Define it anew, or call confirmOffsets if it still holds.",
                 )
         return steps
+
+    # Builds
+
+    def changed_modules(self) -> list[str]:
+        """Return the loaded modules that are of another build than the project was made for."""
+        found = ((self._module_named(name), build) for name, build in self.contents().builds.items())
+        return sorted({module.name for module, build in found if module and build != self.build_of(module)})
+
+    def confirm(self, name: str) -> None:
+        """Take the name and the patch that are called so to hold in this build and this run."""
+        with self.changing() as contents:
+            if name not in contents.patches:
+                self.name(name)
+            self._confirm_in(contents.names, name)
+            self._confirm_in(contents.patches, name)
+
+    def confirm_all(self) -> None:
+        """Take all offsets into the modules that are loaded to hold in these builds."""
+        with self.changing() as contents:
+            for name in contents.builds:
+                if (module := self._module_named(name)) and (build := self.build_of(module)):
+                    contents.builds[name] = build
+            self._drop_own_builds(contents.names)
+            self._drop_own_builds(contents.patches)
+
+    def _confirm_in(self, entries: dict[str, _Entry], name: str) -> None:
+        if name in entries and isinstance(where := entries[name].place.where, str):
+            entries[name] = replace(entries[name], place=self.place_of(where))
+
+    def _drop_own_builds(self, entries: dict[str, _Entry]) -> None:
+        for name, entry in entries.items():
+            not_loaded = tuple(pair for pair in entry.place.builds if not self._module_named(pair[0]))
+            entries[name] = replace(entry, place=entry.place._replace(builds=not_loaded))
 
     def build_of(self, module: Module) -> str:
         """Return a short text that tells a module's builds apart; empty if its headers cannot be read."""
@@ -129,11 +164,14 @@ class Project:
     # What the program asks
 
     def definition_of(self, name: str) -> Definition:
-        entry = self.name(name)
+        return self.definition(self.name(name))
+
+    def definition(self, entry: Name) -> Definition:
+        """Return what an entry stands for, which need not be stored yet."""
         try:
             return Definition(self.steps_of(entry.place), entry.type, entry.count, entry.bit_offset, entry.bits)
         except MemscopeError as error:
-            raise MemscopeError(error.error, f"${name}: {error.detail}", **error.extra) from None
+            raise MemscopeError(error.error, f"${entry.name}: {error.detail}", **error.extra) from None
 
     def _parse(self, expression: str) -> list[Step]:
         try:
@@ -144,11 +182,35 @@ class Project:
             self.program.loaded.expect_changes()
             return parse(expression, self.program)
 
-    def _bare_modules(self, steps: list[Step]) -> list[Module]:
-        """Return the modules into which the steps go by a number, which another build would make wrong."""
-        addresses = [step for step in steps if isinstance(step, ModuleBase) and len(steps) > 1]
-        found = map(self.program.modules.find_by_address, [*addresses, _bare_address(steps) or 0])
-        return [module for module in found if module]
+    def _bare_modules(self, steps: list[Step]) -> dict[str, Module]:
+        """Return the modules into which the steps go by a number, which another build would make wrong.
+
+        Each is under its name as written, since `libz.so` may mean a file of another name after an update.
+        """
+        modules, found = self.program.modules, {}
+        for step in steps if len(steps) > 1 else ():
+            if isinstance(step, ModuleBase) and (module := modules.find_by_address(step)):
+                found[step.name.casefold()] = module
+        if module := modules.find_by_address(_bare_address(steps) or 0):
+            found[module.normalized_name] = module
+        return found
+
+    def _recorded_build(self, place: Place, written: str, module: Module) -> str:
+        """Return the build of a module that a place was made for; empty if that is not known."""
+        builds = self.contents().builds | dict(place.builds)
+        if written in builds:
+            return builds[written]
+        return next((build for name, build in builds.items() if self._module_named(name) == module), "")
+
+    def _lasting_name(self, module: Module) -> str:
+        """Return a name that means this module alone, without the version that an update would change in it."""
+        names = (re.sub(r"(?<=\.so)(\.\d+)+$", "", module.name), module.name)
+        return next((name for name in names if self._module_named(name) == module), module.path)
+
+    def _module_named(self, name: str) -> Module | None:
+        with suppress(MemscopeError):  # several have that name
+            return self.program.modules.find(name)
+        return None
 
 
 def _bare_address(steps: list[Step]) -> int | None:
@@ -166,10 +228,6 @@ def _signature(given: dict[str, Any]) -> Signature:
     fields = Fields(given, "signature", Code.INVALID_ARGUMENT, ("module", "pattern", "offset", "portable"))
     module, pattern = (fields.text(key, fields.get(key), 4096) for key in ("module", "pattern"))
     return Signature(module, pattern, fields.integer("offset", 0, -(1 << 31), 1 << 31))
-
-
-def _build_in(builds: dict[str, str], module: Module) -> str:
-    return next((build for name, build in builds.items() if name.casefold() == module.normalized_name), "")
 
 
 def _share_builds(entries: dict[str, _Entry], shared: dict[str, str]) -> None:

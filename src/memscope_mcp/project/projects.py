@@ -27,7 +27,8 @@ def open_project(attachment: Attachment, folder_of: Callable[[str], Path], load_
     path = own if attachment.chosen_by_name else folder_of(attachment.label) / FILE_NAME
     with suppress(OSError, ValueError):  # the first use says what is wrong with the path
         path = own if own.is_file() and not path.is_file() else path
-    program.saved = Project(attachment, path, load_routine)
+    program.saved = project = Project(attachment, path, load_routine)
+    program.types.follow(lambda: project.contents().types)
 
 
 def project_of(lease: Lease) -> "Project":

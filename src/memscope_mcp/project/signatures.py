@@ -3,10 +3,15 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from memscope_mcp.address import hex_address
+from memscope_mcp.changes.origin import origin_of
 from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.formats.elf import ElfImage
+from memscope_mcp.formats.image import Image
+from memscope_mcp.formats.pe import PeImage
 from memscope_mcp.program.hook_marks import Patch as Overwrite
 from memscope_mcp.program.hook_marks import trampolines_in
 from memscope_mcp.project.records import Contents, Name, Patch, Signature
@@ -67,24 +72,41 @@ class Signatures:
         entries: list[Name | Patch] = [*contents.names.values(), *contents.patches.values()]
         for entry in entries:
             if isinstance(where := entry.place.where, Signature):
-                try:
+                with suppress(MemscopeError):  # it is told when that entry is used
                     if modules.find(where.module) == module:
                         yield where.pattern
-                except MemscopeError:
-                    continue  # it is told when that entry is used
 
     def _scan(self, module: Module, patterns: list[str]) -> dict[str, _Found]:
+        hits = self._match(patterns, self._original_chunks(module))
+        # No journal of ours tells of the patches in a dump, or of those of a server that is still attached.
+        if missing := [pattern for pattern in patterns if not hits[pattern]]:
+            with suppress(MemscopeError, OSError):
+                hits |= self._match(missing, self._chunks_of_file(module))
+        self._program.check_alive()
+        return {pattern: _Found(found[:2], time.monotonic()) for pattern, found in hits.items()}
+
+    def _match(self, patterns: list[str], chunks: Iterator[tuple[int, memoryview]]) -> dict[str, list[int]]:
         from memscope_mcp.scanning.matching.matcher import Matcher
 
         parsed = list(map(parse_pattern, patterns))
         matcher = Matcher(parsed, 1, self._load_routine, _CHUNK + MAX_PATTERN_BYTES, lambda: None)
-        hits: list[list[int]] = [[] for _ in patterns]
+        hits: dict[str, list[int]] = {pattern: [] for pattern in patterns}
         wanted = dict.fromkeys(range(len(patterns)), 2)
-        for address, data in self._original_chunks(module):
+        for address, data in chunks:
             for index, offsets in matcher.find(data, address, min(len(data), _CHUNK), wanted):
-                hits[index] += [address + offset for offset in offsets]
-        self._program.check_alive()
-        return {pattern: _Found(found[:2], time.monotonic()) for pattern, found in zip(patterns, hits, strict=True)}
+                hits[patterns[index]] += [address + offset for offset in offsets]
+        return hits
+
+    def _chunks_of_file(self, module: Module) -> Iterator[tuple[int, memoryview]]:
+        """Like `_original_chunks`, from the file that the module was loaded from, if that is still there."""
+        with self._program.images.parsed(module) as image:
+            for file in self._attachment.target.module_files(module):
+                if image.was_loaded_from(stored := Image.of_file(file)):
+                    for offset, file_offset, size in _loaded_parts(image):
+                        for done in range(0, size, _CHUNK):
+                            data = stored.bytes_at(file_offset + done, min(size - done, _CHUNK + MAX_PATTERN_BYTES))
+                            yield module.base + offset + done, memoryview(bytearray(data))
+                    return
 
     def _original_chunks(self, module: Module) -> Iterator[tuple[int, memoryview]]:
         """Yield the module's bytes, in chunks that overlap by the longest pattern, without our changes."""
@@ -102,7 +124,6 @@ class Signatures:
 
     def _overwrites(self, module: Module) -> list[Overwrite]:
         """Return what any server's hooks and the journal's changes have replaced, in the order to put it back."""
-        from memscope_mcp.changes.origin import origin_of
         from memscope_mcp.tracing.arena import possible_blocks
 
         target, overwrites = self._attachment.target, []
@@ -116,3 +137,10 @@ class Signatures:
             if is_inside and change.origin and change.origin.is_same_as(origin_of(self._program, change.address)):
                 overwrites.append(Overwrite(change.address, change.old, change.new))
         return overwrites
+
+
+def _loaded_parts(image: PeImage | ElfImage) -> list[tuple[int, int, int]]:
+    """Return each part's offset in the module, its offset in the file, and its size there."""
+    if isinstance(image, ElfImage):
+        return [(load.address - image.link_base, load.file_offset, load.file_size) for load in image.loads]
+    return [(row.virtual_address, row.pointer_to_raw_data, row.size_of_raw_data) for row in image.section_headers()]

@@ -16,7 +16,7 @@ FILE_NAME = "project.toml"
 _MAX_FILE = 32 * MIB
 _LOCK_SECONDS = 30
 _SHARING_SECONDS = 1
-_CLOCK_STEP_NS = 2_000_000_000  # of the coarsest file systems; two edits within it can have the same time
+_SECOND_NS = 1_000_000_000
 
 _Result = TypeVar("_Result")
 
@@ -75,7 +75,7 @@ class Store:
             stamp = (status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino)
             if stamp == last.stamp:
                 return last
-            is_settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_STEP_NS
+            is_settled = _is_settled(status.st_mtime_ns)
             if status.st_size > _MAX_FILE:
                 raise MemscopeError(Code.INVALID_FILE, f"Cannot use {self.path}: it has over {_MAX_FILE // MIB} MiB.")
             data = _patiently(self.path.read_bytes)
@@ -103,19 +103,18 @@ class Store:
         from memscope_mcp.project.reading import decode, parse
         from memscope_mcp.project.writing import rewritten
 
+        cause = "its layout cannot be kept. Give each entry a table of its own, such as [names.ammo]"
         try:
             text = rewritten(decode(reading.data), _contents_of(reading), after)
             data = (text.replace("\n", "\r\n") if b"\r\n" in reading.data else text).encode()
             if len(data) > _MAX_FILE:
                 cause = f"it would have over {_MAX_FILE // MIB} MiB"
-            elif parse(decode(data)) != after:
-                cause = "its layout cannot be kept. Give each entry a table of its own, such as [names.ammo]"
-            else:
+            elif parse(decode(data)) == after:
                 return data
         except UnicodeEncodeError:
             cause = "a text is not UTF-8"
         except (MemscopeError, TOMLKitError, ValueError) as error:
-            cause = f"it could not be read afterwards ({error})"
+            cause += f". Otherwise, {str(error).removesuffix('.')}"
         raise MemscopeError(Code.STORAGE_FAILED, f"{self.path} was not changed, since {cause}.")
 
 
@@ -123,6 +122,12 @@ def _contents_of(reading: _Reading) -> Contents:
     if isinstance(reading.outcome, MemscopeError):
         raise reading.outcome.recoded(reading.outcome.error)
     return reading.outcome
+
+
+def _is_settled(modified_ns: int) -> bool:
+    """Return whether another edit would get another time. A file system's clock ticks, at worst every two seconds."""
+    tick = _SECOND_NS // 20 if modified_ns % _SECOND_NS else 2 * _SECOND_NS
+    return abs(time.time_ns() - modified_ns) > tick
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -82,9 +82,10 @@ class DebugSession:
             yield lease.attachment.writer
 
     def expect_changes(self) -> None:
-        """Have the next use of a name list the target's modules again."""
+        """Have the next use of a name list the target's modules again, and that of a type look for new declarations."""
         if lease := self.current:
             lease.program.loaded.expect_changes()
+            lease.program.types.expect_changes()
 
     def last_modules(self) -> tuple[ModuleSnapshot, bool]:
         """Return the target's modules, or its last ones if it has exited, and whether it still runs."""

@@ -61,9 +61,15 @@ class ObjectEncoder:
         """Whether the value had a bit-field that does not fill its bytes."""
         return any(part.mask.strip(b"\xff") for part in self._parts)
 
+    @property
+    def mask(self) -> bytes:
+        """The bits of its bytes that the value has set, if it had a single part."""
+        return self._parts[0].mask if len(self._parts) == 1 else b""
+
     def _add(self, found: Object, value: Any, path: str) -> None:
         assert found.address is not None
-        size_of(found.type)  # raises for one that is only declared
+        if not isinstance(found.type, Text):
+            size_of(found.type)  # raises for one that is only declared
         plain = underlying(found.type)
         if isinstance(plain, Structure):
             self._add_fields(found.address, plain, from_json_text(value), path)

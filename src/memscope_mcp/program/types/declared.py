@@ -9,7 +9,7 @@ from memscope_mcp.formats.declarations.abi import Abi, Compiler
 from memscope_mcp.formats.declarations.builder import Builder
 from memscope_mcp.formats.declarations.parser import Parser
 from memscope_mcp.formats.declarations.preprocessor import Macros, Preprocessor, predefined
-from memscope_mcp.formats.declarations.syntax import Declarations
+from memscope_mcp.formats.declarations.syntax import Declarations, Enumeration
 from memscope_mcp.formats.pe import PeImage
 from memscope_mcp.program.images import Images
 from memscope_mcp.program.types.catalog import DECLARED, Catalog, Named, distinct_of
@@ -64,8 +64,7 @@ class DeclaredTypes(TypeSource):
 
     def with_text(self, text: str, check: Callable[[], None] = lambda: None) -> "DeclaredTypes":
         """Return these declarations and those of a text. Raises if it cannot be parsed, and lays nothing out yet."""
-        # A script that is run again and again must not fill the store.
-        texts = self.texts if self.texts[-1:] == (text,) else (*self.texts, text)
+        texts = (*self.texts, text)
         if len(text) > MAX_TEXT or sum(map(len, texts)) > MAX_ALL_TEXTS:
             detail = f"One text may have {MAX_TEXT >> 20} MiB, and all together {MAX_ALL_TEXTS >> 20} MiB."
             raise MemscopeError(Code.LIMIT_EXCEEDED, detail, hint="Give only the types that you need.")
@@ -88,6 +87,14 @@ class DeclaredTypes(TypeSource):
             return more, defined
         except RecursionError:
             raise MemscopeError(Code.LIMIT_EXCEEDED, "These declarations depend on each other too deeply.") from None
+
+    def has_constants_of(self, other: "DeclaredTypes") -> bool:
+        """Return whether a later text would find the same macros and enumerators here."""
+        return self._macros == other._macros and self._constants() == other._constants()
+
+    def _constants(self) -> dict[str, object]:
+        constants = self._all.constants.items()
+        return {name: each.values if isinstance(each, Enumeration) else each.value for name, each in constants}
 
     def install(self) -> "DeclaredTypes":
         self._catalog.added[DECLARED] = self

@@ -8,6 +8,7 @@ from typing import Any
 
 from memscope_mcp.arch.architecture import X64, X86
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.paths import POINTER_PATHS_SUFFIX as SUFFIX
 from memscope_mcp.paths import check_name, make_private_folder, written_atomically
 from memscope_mcp.scanning.pointers.paths import MAX_DEPTH, MAX_PATHS, Path, PathSet
 from memscope_mcp.scanning.sets import Status
@@ -15,7 +16,6 @@ from memscope_mcp.settings import MIB
 from memscope_mcp.target.spans import USER_SPACE_END
 
 FORMAT, VERSION = "memscope pointer paths", 2
-SUFFIX = ".paths.json"
 _MAX_FILE = 64 * MIB
 _POINTER_SIZES = (X86.pointer_size, X64.pointer_size)
 

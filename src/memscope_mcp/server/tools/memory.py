@@ -18,9 +18,11 @@ from memscope_mcp.program.reading import String, read_typed
 from memscope_mcp.server.reply import Paged, Reply, truncation, with_note
 from memscope_mcp.server.tools.tool import Call, Tool
 from memscope_mcp.values.encode import MAX_EXACT_DOUBLE, from_json_text
-from memscope_mcp.values.types import MAX_DEPTH, Bytes, Composite, Scalar, ValueType, builtin_type, byte_string
+from memscope_mcp.values.types import MAX_DEPTH, Bytes, Composite, Scalar, Text, ValueType, builtin_type, byte_string
 
-_EXPRESSION = "0x7FF6A0001000, game.exe+0x10, module!export, [game.exe+0x10]+8 (follows a pointer) or game!p->a[2].x"
+_EXPRESSION = (
+    "0x7FF6A0001000, game.exe+0x10, module!export, [game.exe+0x10]+8 (follows a pointer), game!p->a[2].x, $name"
+)
 
 
 _Success = Callable[[Reply], Reply]  # adds what the client should know about how the target was reached
@@ -71,8 +73,11 @@ def _read(call: Call, given: ReadArguments) -> Reply | Paged:
             from memscope_mcp.server.tools.objects import object_of, read_object
 
             found_object = object_of(program, given.address, start, value_type)._replace(depth=given.depth)
-            return read_object(call, program, found_object, given.type_name, given.count, success)
-        name = "bytes" if isinstance(value_type, Bytes) else _shown_name(program, given.type_name, value_type)
+            if not isinstance(found_object.type, Text | Bytes) or found_object.address is None:
+                return read_object(call, program, found_object, given.type_name, given.count, success)
+            start, value_type = found_object.address, found_object.type
+        type_name = given.type_name or value_type.name
+        name = "bytes" if isinstance(value_type, Bytes) else _shown_name(program, type_name, value_type)
         head = {"address": hex_address(start), "type": name}
         try:
             found = read_typed(program, start, value_type, given.count)

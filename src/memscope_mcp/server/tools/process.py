@@ -1,5 +1,6 @@
 """The tools `processes`, `attach` and `modules`."""
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
@@ -10,8 +11,10 @@ from memscope_mcp.changes.journal import Journal, note_on_other_servers
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.program.modules import keyed_by_name
 from memscope_mcp.program.program import Program
+from memscope_mcp.project.projects import project_of
 from memscope_mcp.server.reply import Paged, Reply, truncation, with_note
 from memscope_mcp.server.tools.tool import Call, Tool
+from memscope_mcp.session.lease import Lease
 from memscope_mcp.target.process import Module
 
 _KEY_MODULES = 10
@@ -74,9 +77,17 @@ def _attach(call: Call, given: AttachArguments) -> Reply:
         "scripts_dir": str(folder),
         "log_file": str(call.app.log.path),
     }
+    reply = _with_project(reply, lease, folder)
     if opened := lease.program.dump:
         return _with_crash(with_note({**reply, "dump": str(opened.path)}, *opened.notes), lease.program)
     return _with_changes(reply, lease.attachment.journal)
+
+
+def _with_project(reply: Reply, lease: Lease, scripts: Path) -> Reply:
+    from memscope_mcp.project.account import account_of
+
+    account, note = account_of(project_of(lease), scripts)
+    return with_note({**reply, "project": account}, note) if account else reply
 
 
 def _with_crash(reply: Reply, program: Program) -> Reply:
@@ -134,7 +145,7 @@ ATTACH = Tool(
     "attach",
     "Make a process the target of the other tools, by name or by pid; it keeps running. Or open a crash dump, "
     "and get its crash with the top frames. Replaces the previous target, unless the attach fails. Returns the "
-    "program, its largest libraries and its saved scripts.",
+    "program, its largest libraries, and its saved scripts, names and patches.",
     AttachArguments,
     _attach,
     read_only=False,
