@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from devtools import dwarf_libraries, listings, native, typed_libraries
+from devtools import dwarf_libraries, il2cpp_libraries, listings, native, typed_libraries
 from devtools.steps import DEV, ROOT, once, run, system_file, system_program
 
 SOURCES = ROOT / "tests" / "programs"
@@ -44,6 +44,7 @@ def build(system: str, *, list_afresh: bool = False) -> None:
         _list_foreign_code(system, folder)
         dwarf_libraries.build(system, folder, {bits: compiler(system, "g++", bits) for bits in (64, 32)})
         typed_libraries.build(system, folder, {bits: compiler(system, "g++", bits) for bits in (64, 32)})
+        il2cpp_libraries.build(system, folder, {bits: compiler(system, "gcc", bits) for bits in (64, 32)})
     if _IS_X64 and system == "linux":
         _list_foreign_code(system, folder / "32", 32)
 
