@@ -14,7 +14,9 @@ _KINDS = {
 
 
 def build(system: str, folder: Path, compilers: dict[int, list[str | Path]]) -> None:
-    name, own_flags = ("GameAssembly.so", ("-fPIC", "-fvisibility=hidden")) if system == "linux" else ("GameAssembly.dll", ())
+    name, own_flags = (
+        ("GameAssembly.so", ("-fPIC", "-fvisibility=hidden")) if system == "linux" else ("GameAssembly.dll", ())
+    )
 
     def build_all() -> None:
         for bits, compiler in compilers.items():

@@ -77,7 +77,7 @@ def test_the_example_of_the_manual(server, child):
     items = [child.place(bytes(16) + child.pointer(string(child, name))) for name in ("Sword", "Key")]
     inventory = new_list(child, array(child, 2, words(child, *items)), 2)
     player = child.place(bytes(40) + child.pointer(inventory))
-    assert server.lua(f"local player = {player}\n{examples('il2cpp.md')[0]}") == ["Sword", "Key"]
+    assert server.lua(f"local player = {player}\n{examples('il2cpp.md')[1]}") == ["Sword", "Key"]
 
 
 def test_lists(server, child):

@@ -6,7 +6,7 @@ from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.paths import make_private_folder
 
 SUMMARIES = {
-    "il2cpp": "Read strings, arrays, lists and dictionaries of Unity IL2CPP programs",
+    "il2cpp": "Read the classes, objects and methods of Unity IL2CPP programs by name",
     "mono": "Read the classes, objects and methods of Mono and Unity programs by name",
     "netcap": "Capture, split, record and export a program's socket traffic",
 }

@@ -75,6 +75,10 @@ class TargetView:
         """Like `read_some`, with the code as it is without the server's hooks."""
         return self._program.symbols.read_code(address, size)
 
+    def function_end(self, start: int) -> int:
+        """Return where the function that starts at an address in a module ends, by unwind data or else by decoding."""
+        return self._program.symbols.end_of_function(start)
+
     def check(self) -> None:
         """Raise once the request that this thread works for is cancelled or out of time. Call it in long loops."""
         token = CURRENT.get()

@@ -91,7 +91,7 @@ __attribute__((noipa)) static Class *initialise(Class *klass) {
 
 static File *map_file(const char *path) {
 #ifdef _WIN32
-    HANDLE opened = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, 0, NULL);
+    HANDLE opened = CreateFileA(path, GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, NULL, OPEN_EXISTING, 0, NULL);
     return MapViewOfFile(CreateFileMappingA(opened, NULL, PAGE_READONLY, 0, 0, NULL), FILE_MAP_READ, 0, 0, 0);
 #else
     return mmap(NULL, sizeof(File), PROT_READ, MAP_PRIVATE, fileno(fopen(path, "rb")), 0);

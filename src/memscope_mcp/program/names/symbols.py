@@ -166,6 +166,15 @@ class Symbols:
             return FunctionRange(start := base + symbol.offset, start + symbol.size, start, "symbol")
         return self._by_decoding(module, address)
 
+    def end_of_function(self, start: int) -> int:
+        """Return the end of a function whose start is known, or that start. No source of names is asked."""
+        if module := self.modules.find_by_address(start):
+            with suppress(MemscopeError):
+                if whole := self.images.functions(module).whole(start - module.base):
+                    return module.base + whole[1]
+        guesses = flow.functions_from(self.read_code, start, start + LONGEST_WALK, self.arch_at(start))
+        return next((end for _, end in guesses), start)
+
     def boundary_before(self, address: int) -> int | None:
         """Return the last place up to `address` that tables show to lie between two instructions, if it is near."""
         if added := added_code_at(self.added, address):

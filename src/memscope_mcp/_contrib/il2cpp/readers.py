@@ -1,15 +1,16 @@
-"""Managed objects of Unity IL2CPP programs, by their fixed layouts. Nothing checks an object's class."""
+"""Reads strings and collections by their fixed layouts, also where the runtime cannot be read."""
 
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.extensions import ExtensionContext
-from memscope_mcp.plugins import PluginBase
-from memscope_mcp.plugins.bundled import SUMMARIES
-from memscope_mcp.plugins.declare import Address, Fails, Integer, Text, declared_functions, lua_function
+from memscope_mcp.plugins.declare import Address, Fails, Integer, Text, lua_function
+
+if TYPE_CHECKING:
+    from memscope_mcp._contrib.il2cpp.packing import Packing
 
 _MAX_STRING = 4096
 _MAX_ITEMS = 1 << 20
@@ -60,7 +61,8 @@ _LAYOUTS = {  # by the size of a pointer
 
 
 class Readers:
-    def __init__(self, ctx: ExtensionContext) -> None:
+    def __init__(self, ctx: ExtensionContext, packing: Callable[[], "Packing"]) -> None:
+        self._packing = packing
         self._session = ctx.session
         self._log_error = ctx.log_error
 
@@ -80,7 +82,8 @@ class Readers:
 
     @lua_function("readIL2CppList", fails=Fails.NIL, example="readIL2CppList(enemies).items")
     def list_items(self, address: Address, limit: Integer = 50) -> dict[str, Any]:
-        """A List as {count, items}, with its first `limit` values, each as wide as a pointer."""
+        """A List as {count, items}, with its first `limit` values. Unless its class is known, each is taken to be as
+        wide as a pointer."""
         array, count = self._list(address)
         return {"count": count, "items": self._elements(array, self._layout.pointer_code, _bounded(count, limit))}
 
@@ -90,12 +93,12 @@ class Readers:
         return self._session.read_int32(address + self._layout.list_size)
 
     @lua_function("readListElement", fails=Fails.NIL, example="readListElement(enemies, 0)")
-    def list_element(self, address: Address, index: Integer) -> int:
-        """The value, as wide as a pointer, at an index that counts from 0."""
+    def list_element(self, address: Address, index: Integer) -> Any:
+        """The value at an index that counts from 0, as readIL2CppList gives it."""
         array, count = self._list(address)
         if not 0 <= index < count:
             raise MemscopeError(Code.VALUE_OUT_OF_RANGE, f"The index {index} is outside a List of {count}.")
-        return self._session.read_ptr(array + self._layout.array_elements + self._session.pointer_size * index)
+        return self._elements(array, self._layout.pointer_code, 1, index)[0]
 
     @lua_function("readIL2CppDict", fails=Fails.NIL, example='readIL2CppDict(items, "string", "int32").entries')
     def dictionary(
@@ -104,11 +107,11 @@ class Readers:
         """A Dictionary as {count, entries}, with its first `limit` used slots as {key, value}. Types: int32, float,
         ptr, string."""
         layout = self._layout
-        # hashCode, next, key, value
-        slot = struct.Struct(f"<ii{self._padded_code(key_type)}{self._padded_code(value_type)}")
+        key_code, value_code = self._code(key_type, _SLOT_TYPES), self._code(value_type, _SLOT_TYPES)
         array, count = self._backing(
             address + layout.dictionary_entries, address + layout.dictionary_count, "Dictionary"
         )
+        slot = self._packing().slot(array, key_code, value_code)
         used = islice(self._used_slots(array, count, slot), _bounded(count, limit))
         entries = [{"key": self._field(key, key_type), "value": self._field(value, value_type)} for key, value in used]
         return {"count": count, "entries": entries}
@@ -128,11 +131,6 @@ class Readers:
             raise MemscopeError(Code.UNKNOWN_TYPE, detail)
         return _NUMBER_CODES.get(name, self._layout.pointer_code)
 
-    def _padded_code(self, name: str) -> str:
-        """Return the format of a slot's key or value, which takes as much room as a pointer."""
-        code = self._code(name, _SLOT_TYPES)
-        return f"{code}{self._session.pointer_size - struct.calcsize(code)}x"
-
     def _length(self, address: int, what: str, greatest: int = 0x7FFFFFFF) -> int:
         if not 0 <= (length := self._session.read_int32(address)) <= greatest:
             raise MemscopeError(Code.VALUE_OUT_OF_RANGE, f"{what} is {length}, outside 0 to {greatest}.")
@@ -148,9 +146,12 @@ class Readers:
         room = self._length(array + self._layout.array_length, f"The length of the {kind}'s array")
         return array, self._length(count_at, f"The {kind}'s count", room)
 
-    def _elements(self, array: int, code: str, count: int) -> list[Any]:
-        elements = struct.Struct(f"<{count}{code}")
-        return list(elements.unpack(self._session.read_bytes(array + self._layout.array_elements, elements.size)))
+    def _elements(self, array: int, code: str, count: int, first: int = 0) -> list[Any]:
+        element = self._packing().element(array, code)
+        data = self._session.read_bytes(
+            array + self._layout.array_elements + element.size * first, element.size * count
+        )
+        return [value for (value,) in element.iter_unpack(data)]
 
     def _used_slots(self, array: int, count: int, slot: struct.Struct) -> Iterator[tuple[Any, Any]]:
         """Yield the key and the value of each slot that is in use."""
@@ -159,7 +160,7 @@ class Readers:
             if first >= _MAX_ITEMS:
                 raise MemscopeError(Code.LIMIT_EXCEEDED, f"One call looks at no more than {_MAX_ITEMS} slots.")
             data = self._session.read_bytes(start + slot.size * first, slot.size * min(_SLOTS_AT_ONCE, count - first))
-            for hash_code, _next, key, value in slot.iter_unpack(data):
+            for hash_code, key, value in slot.iter_unpack(data):
                 if hash_code >= 0:
                     yield key, value
 
@@ -177,15 +178,3 @@ def _bounded(count: int, limit: int) -> int:
     if (wanted := max(0, min(count, limit))) > _MAX_ITEMS:
         raise MemscopeError(Code.LIMIT_EXCEEDED, f"One call reads at most {_MAX_ITEMS} items, not {wanted}.")
     return wanted
-
-
-class Plugin(PluginBase):
-    name = "il2cpp"
-    description = SUMMARIES["il2cpp"]
-    instructions = (
-        "il2cpp: readIL2CppString, readIL2CppArray, readIL2CppList and readIL2CppDict take the address of a Unity "
-        "object. Nothing checks its class."
-    )
-
-    def register(self, ctx: ExtensionContext) -> Mapping[str, Callable[..., Any]]:
-        return declared_functions(Readers(ctx))

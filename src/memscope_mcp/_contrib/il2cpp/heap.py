@@ -1,0 +1,98 @@
+"""The heap of Boehm's collector, versions 7 and 8, which tells an object from a mere copy of its first word.
+
+Each block of 4 KiB holds objects of one size. An index of two levels leads from an address to its block's header.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, NamedTuple
+
+from memscope_mcp._contrib.il2cpp.tables import LibraryData
+from memscope_mcp.plugins.runtime import U8, At, Span, TargetView, Word, layout_of
+
+_BLOCK = 4096
+_BOTTOM = 1024  # the blocks of one lower index
+_TOP = {8: 2048, 4: 1024}  # by the size of a pointer. In 64 bits the upper index is a hash table
+_IS_FREE = 4
+_MAX_CHAIN = 16
+
+
+class BlockHeader(NamedTuple):
+    block: Annotated[Word, At(0x10, x86=0x08)]
+    kind: U8
+    flags: U8
+    object_size: Word
+
+
+class IndexEnd(NamedTuple):
+    """What follows the headers' addresses in a lower index."""
+
+    higher: Word
+    lower: Word
+    key: Word
+    same_hash: Word  # only in 64 bits, where two keys can share a slot
+
+
+class Heap:
+    def __init__(self, view: TargetView, top: int) -> None:
+        self._view = view
+        self._top = top
+        self._width = view.pointer_size
+
+    @classmethod
+    def found_in(cls, view: TargetView, data: LibraryData, known_object: int) -> "Heap | None":
+        """Find the upper index, most of whose slots point to one empty lower index. It must lead to a known object."""
+        width, slots = view.pointer_size, _TOP[view.pointer_size]
+        key = known_object // _BLOCK // _BOTTOM
+        for middle in data.middles_of_repeats(slots // 4):
+            for place in range(middle - slots * width, middle + slots * width, width):
+                heap = cls(view, place - key % slots * width)
+                if heap.starts_object(known_object):
+                    return heap
+        return None
+
+    def starts_object(self, address: int) -> bool:
+        return any(self.objects_among([address]))
+
+    def objects_among(self, addresses: Iterable[int]) -> Iterator[int]:
+        """Yield those of some rising addresses at which the collector has placed an object."""
+        block, size = -1, 0
+        for address in addresses:
+            offset = address % _BLOCK
+            if address - offset != block:
+                self._view.check()
+                block, size = address - offset, self._object_size(address - offset)
+            if size and offset % size == 0 and (offset == 0 or offset + size <= _BLOCK):
+                yield address
+
+    def _object_size(self, block: int) -> int:
+        """Return the size of the objects that start in a block, or 0 if none does."""
+        key, number = divmod(block // _BLOCK, _BOTTOM)
+        index = next((index for index, own_key in self._chain(key % _TOP[self._width]) if own_key == key), 0)
+        place = self._word(index + number * self._width) if index else 0
+        layout = layout_of(BlockHeader, self._view.arch)
+        if place < _BLOCK or len(data := self._view.read_some(place, layout.size)) < layout.size:
+            return 0  # a small number says how far back a large object begins
+        header = layout.unpack(data)
+        return header.object_size if header.block == block and not header.flags & _IS_FREE else 0
+
+    def spans(self) -> list[Span]:
+        """Return the stretches of address space that the heap has blocks in."""
+        size = _BLOCK * _BOTTOM
+        keys = {key for slot in range(_TOP[self._width]) for _, key in self._chain(slot) if key}
+        return [Span(key * size, (key + 1) * size) for key in sorted(keys | {0})]
+
+    def _chain(self, slot: int) -> list[tuple[int, int]]:
+        """Return the lower indices in one slot of the upper, each with its key."""
+        layout = layout_of(IndexEnd, self._view.arch)
+        chain: list[tuple[int, int]] = []
+        index = self._word(self._top + slot * self._width)
+        while index and len(chain) < _MAX_CHAIN:
+            end = layout.unpack(
+                self._view.read_some(index + _BOTTOM * self._width, layout.size).ljust(layout.size, b"\0")
+            )
+            chain.append((index, end.key))
+            index = end.same_hash if _TOP[self._width] * _BOTTOM * _BLOCK < 1 << 8 * self._width else 0
+        return chain
+
+    def _word(self, address: int) -> int:
+        return int.from_bytes(self._view.read_some(address, self._width), "little")

@@ -1,0 +1,184 @@
+"""The plugin on the stand-in for a Unity game, in each version and width."""
+
+import re
+
+import pytest
+
+from tests.support.il2cpp import LIBRARY_NAME, VERSIONS, Game
+from tests.support.manual import examples
+from tests.support.marks import both_widths
+from tests.support.traffic import bundled_server
+from tests.support.workloads import failure
+
+pytestmark = both_widths
+
+LOCAL = "il2cpp!Game.Player.Local"
+GENERIC = "il2cpp!System.Collections.Generic"
+FULL_NAMES = {
+    "String": "il2cpp!System.String",
+    "Vector3": "il2cpp!UnityEngine.Vector3",
+    "Stats": "il2cpp!Game.Player.Stats",
+    "List`1": f"{GENERIC}.List<int>",
+    "Dictionary`2": f"{GENERIC}.Dictionary<int,float>",
+}
+PLAYER = {
+    "id": 1 << 40,
+    "alive": True,
+    "team": "Blue",
+    "health": 731,
+    "name": "Zoë",
+    "mood": "Angry",
+    "position": {"x": 1, "y": 2, "z": 3},
+    "stats": {"level": 4, "speed": 0.25},
+    "scores": [10, 20, 30],
+    "grid": [[1, 2, 3], [4, 5, 6]],
+    "levels": [5, -6, 7],
+    "path": [{"x": 1, "y": 2, "z": 3}, {"x": 4, "y": 5, "z": 6}],
+    "cooldowns": [{"key": 7, "value": 1.5}, {"key": 9, "value": 2.5}],
+    "unmade": 0,
+    "Gold": 55,
+}
+
+
+@pytest.fixture
+def game(bundled, bits, tmp_path, request):
+    with Game(getattr(request, "param", 31), bits) as game:
+        bundled.ok("attach", pid=game.start(tmp_path).pid)
+        yield game
+
+
+def names_of_instances(server, name, options="{}"):
+    rows = server.lua(f"return scanResults(findInstances('{name}', {options}).set)")
+    return sorted(server.lua(f"return readValue({row['address']}).name") for row in rows)
+
+
+def check_objects(server, game):
+    player = server.lua(f"return readValue({game.player}, nil, {{depth = 1}})")
+    assert {name: player[name] for name in PLAYER} == PLAYER
+    assert (player["target"]["name"], player["target"]["rage"]) == ("Dragon", 0.5)
+    assert player["items"] == [{"name": "Sword"}, {"name": "Key"}]
+    assert player["worn"] == [{"key": "hand", "value": {"name": "Sword"}}]
+    paths = (
+        f"{LOCAL}->health",
+        f"{LOCAL}->items[1]->name",
+        "il2cpp!Game.Player.Count",
+        "il2cpp!Game.Shop.Instance->coins",
+    )
+    assert [server.lua(f"return readValue('{path}')") for path in paths] == [731, "Key", 3, 12]
+    assert server.lua(f"return getClassName('[{LOCAL}->target]')") == "Game.Boss"
+    assert names_of_instances(server, "Player") == ["Bob", "Zoë"]
+    assert names_of_instances(server, "il2cpp!Game.Entity", "{derived = true}") == ["Bob", "Dragon", "Zoë"]
+
+
+def check_methods(server, code):
+    names = ("Game.Player::Hurt", "Game.Boss::Hurt", "{Game.Player::Heal(float)}", "Game.Item::CanDrop")
+    addresses = [server.lua(f"return getAddress('il2cpp!{name}')") for name in names]
+    assert addresses == [code["Hurt"], code["Hurt"], code["Heal"], code["folded"]]
+    assert [server.lua(f"return symbolAt({code[name] + 1})") for name in ("Hurt", "Heal", "Add")] == [
+        "il2cpp!Game.Player::Hurt+0x1",
+        "il2cpp!{Game.Player::Heal(float)}+0x1",
+        "il2cpp!{System.Collections.Generic.List<int>::Add}+0x1",
+    ]
+    shared = server.lua(f"return symbolAt({code['folded']})")
+    assert shared == "il2cpp!{Game.Player::IsHuman or 2 other methods}"
+    assert server.lua(f"return listIL2CppMethodsAt('{shared}')") == [
+        "Game.Player::IsHuman",
+        "Game.Item::CanDrop",
+        "System.Collections.Generic.List<int>::IsMutable",
+    ]
+
+
+@pytest.mark.parametrize("game", VERSIONS, indirect=True)
+def test_all_agrees_with_the_runtime(bundled, game):
+    check_objects(bundled, game)
+    truth = game.truth()
+    check_methods(bundled, truth.pop("code"))
+    for name, offsets in truth.items():
+        described = bundled.lua(f"return getType('{FULL_NAMES.get(name, f'il2cpp!Game.{name}')}')")
+        header = 2 * game.pointer_size if described["kind"] == "struct" else 0
+        found = {field["name"]: field["offset"] + header for field in described["fields"] if "offset" in field}
+        wanted = {re.sub("<(.*)>.*", r"\1", field): offset for field, offset in offsets.items()}
+        assert wanted.items() <= found.items(), name
+    assert bundled.lua("return getType('il2cpp!Game.Mood').values") == {
+        "Sad": -3,
+        "Calm": 0,
+        "Angry": 300,
+        "Wild": 70000,
+    }
+    assert len(bundled.lua("return findTypes('il2cpp!Addons.*', 1000)")) == 170
+
+
+def test_what_has_no_answer_says_why(bundled, game):
+    for path, cause in {
+        "Game.Unused.Total": "not initialised",
+        "Game.Lazy.Seed": "not initialised",
+        "Game.Player.Scratch": "thread-static",
+        "Game.Player.MaxHealth": "constant 1000",
+        "Game.Player::Heal": "il2cpp!{Game.Player::Heal(int)}, il2cpp!{Game.Player::Heal(float)}",
+        "Game.Player::Abstract": "has no code",
+        "Game.Player::Fly": "no compiled method",
+    }.items():
+        assert cause in bundled.call("read", address=f"il2cpp!{path}", type_name="int32")["detail"]
+    choices = bundled.lua_failure("AMBIGUOUS_TYPE", "getType('il2cpp!Util')")["choices"]
+    assert choices == ["il2cpp!Util@Assembly_CSharp", "il2cpp!Util@Addons"]
+    assert "not initialised" in bundled.lua_failure("UNKNOWN_TYPE", f"getType('{GENERIC}.List<double>')")["detail"]
+    assert "weight" in [field["name"] for field in bundled.lua("return getType('il2cpp!Game.Unused').fields")]
+    game.play("use_lazy", 5)
+    game.play("use_unused", 6)
+    assert bundled.lua("return {readValue('il2cpp!Game.Lazy.Seed'), readValue('il2cpp!Game.Unused.Total')}") == [5, 6]
+    native = game.symbol(game.library, "game_hurt")
+    assert bundled.lua(f"return symbolAt({native})") == f"{LIBRARY_NAME}!game_hurt"
+
+
+def test_the_older_functions_take_the_real_sizes(bundled, game):
+    def result(call, field):
+        return bundled.lua("return " + call.replace("$", f"'[{LOCAL}->{field}]'"))
+
+    assert result("readIL2CppList($)", "levels") == {"count": 3, "items": [5, -6, 7]}
+    assert result("readListElement($, 1)", "levels") == -6
+    assert result("readIL2CppArray($).elements", "scores") == [10, 20, 30]
+    assert result("readIL2CppDict($, 'int32', 'float').entries", "cooldowns") == PLAYER["cooldowns"]
+    assert result("readIL2CppDict($, 'string').entries[1].key", "worn") == "hand"
+    assert "Vector3 has 12 bytes" in failure(bundled, f"readIL2CppList('[{LOCAL}->path]')")[1]
+
+
+def test_the_session_of_the_manual(bundled, game):
+    watch = bundled.lua(f"return watchMemory('{LOCAL}->health')")
+    game.play("hurt", 1)
+    (row,) = bundled.lua(f"return readEvents({watch}, 10, {{wait_ms = 20000}}).rows")
+    assert row["at"].startswith("il2cpp!Game.Player::Hurt")
+    bundled.lua(f"stopEvents({watch})")
+    assert sorted(bundled.lua(examples("il2cpp.md")[0])) == ["Bob", "Zoë"]
+    again = game.play("respawn", 5)
+    bundled.lua(f"while readValue({again}).health ~= 999 do sleep(5) end")
+    game.play("update")
+    names = "for _, group in ipairs(backtraces().groups) do for _, frame in ipairs(group.frames) do"
+    wanted = "if frame.at:find('il2cpp!Game.Player::Update+', 1, true) then return true end"
+    assert bundled.lua(f"while true do {names} {wanted} end end sleep(5) end") is True
+
+
+def test_a_late_start_a_read_only_server_and_a_dump(bits, tmp_path):
+    with Game(27, bits) as game, bundled_server(tmp_path / "home", "--read-only") as server:
+        server.ok("attach", pid=game.pid)
+        assert "still starting" in server.lua_failure("INVALID_STATE", "getType('il2cpp!Game.Player')")["detail"]
+        game.start(tmp_path)
+        assert server.lua(f"return readValue('{LOCAL}->health')") == 731
+        code = game.truth()["code"]
+        server.lua(f"openDump(saveDump([[{tmp_path / 'game.dump'}]]).path)")
+        check_objects(server, game)
+        check_methods(server, code)
+
+
+def test_an_unknown_layout_is_refused_with_what_was_found(bundled, game):
+    metadata = game.play("metadata")
+    with game.metadata_file.open("r+b") as file:
+        file.seek(4)
+        file.write(bytes([39]))
+    assert game.peek(metadata + 4, 1) == bytes([39])
+    detail = bundled.lua_failure("UNSUPPORTED_TARGET", "getType('il2cpp!Game.Player')")["detail"]
+    assert f"il2cpp_class_get_name +0x{2 * game.pointer_size:X}" in detail
+    assert "metadata of version 39" in detail
+    assert (
+        bundled.lua(f"return readIL2CppString({game.peek_pointer(game.player + game.truth()['Player']['name'])})")
+        == "Zoë"
+    )
