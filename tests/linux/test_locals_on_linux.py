@@ -1,6 +1,9 @@
 """`locals` at each instruction of a prologue and at a crash, where gdb stops the program, and in a small reply."""
 
 import subprocess
+from pathlib import Path
+
+import pytest
 
 from tests.support.client import Server
 from tests.support.marks import both_widths, needs_x64
@@ -44,3 +47,13 @@ def test_outer_frames_lose_their_locals_to_fit_a_reply(tmp_path):
         cut = server.ok("lua", script=f"{count % '{locals = true}'} return n")
         assert "give a limit" in str(cut)
         assert cut["results"]["return"] < server.lua(f"{count % '{locals = true, limit = 99}'} return n")
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_lost_arguments_come_from_the_caller_unless_a_tail_call_lies_between(shared_server, tmp_path, version):
+    source, program = Path(__file__).parents[1] / "programs" / "entry_values.c", tmp_path / "entry_values"
+    subprocess.run(["gcc", "-O2", f"-gdwarf-{version}", source, "-o", program], check=True, timeout=100)
+    with waiting(shared_server, program) as tid:
+        found = by_function(shared_server.lua(f"return backtrace({tid}, {{locals = true}}).frames"))
+    assert (found["outer"], found["handed_on"]) == ({"given": 41}, {"same": 41, "constant": 7})
+    assert found["jumped_to"]["changed"]["error"] == found["again"]["left"]["error"] == "OPTIMIZED_OUT"

@@ -183,3 +183,21 @@ def test_dissect(server, child, engine):
     assert [row["type"] for row in reply["results"]["return"]][:2] == ["bytes", "ptr"]
     assert "ptr" not in [row["type"] for row in reply["results"]["return"]][2:]
     assert (reply["results"]["return"][1]["note"], "ends" in reply["note"]) == (f"-> code at {ENGINE.name}!fight", True)
+
+
+@both_widths
+def test_rtti_chooses_a_declared_class(server, child, engine):
+    declarations = """namespace game {
+        struct Actor { int health; virtual ~Actor(); };
+        struct Enemy : Actor {
+            float speed; double range; const char *greeting; Actor *target; char name[16]; long long debt;
+        };
+        struct Named { virtual const char *title(); };
+        struct Boss : Enemy, Named { int rage; };
+    }"""
+    server.lua(f"assert(defineTypes([[{declarations}]]))")
+    boss = engine.held_by("boss")
+    whole = server.lua(f"return readValue({boss})")
+    assert [whole[name] for name in ("health", "speed", "name", "debt", "rage")] == [731, 1.5, "Goblin", -5, 3]
+    pointer = child.place((boss + enemy_size(child)).to_bytes(8, "little"))
+    assert server.lua(f"return readValue('((game::Named**){pointer:#x})[0]->rage')") == 3

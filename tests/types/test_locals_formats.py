@@ -32,6 +32,8 @@ class State:
     def register(self, name):
         return X64.registers.index(name)
 
+    entry_value = register
+
     def frame_register(self, name):
         return STACK
 
@@ -64,6 +66,7 @@ def whole_scope(offset):
     return record(0x1144, "i", offset)
 
 
+FRAME = record(0x1012, "22xI", 1 << 14 | 1 << 16)
 PROCEDURE = b"".join(
     [
         local("moved", in_register(RCX, 0, 4), in_register(RBX, 4, 20, 6, 2), whole_scope(64), flags=1),
@@ -77,7 +80,7 @@ PROCEDURE = b"".join(
         record(0x1111, "iIH", 40, INT, RSP, name="inner"),
         record(0x0006, ""),
         inlined(0x1000, "0C0410", local("own", in_register(RBX, 16, 4))),
-        record(0x1012, "22xI", 1 << 14 | 1 << 16),
+        FRAME,
         record(0x1111, "iIH", 64, INT, RSP, name="moved"),
         record(0x1107, "IHh", INT, 0x8001, -12, name="limit"),
         record(0x110C, "IIH", INT, 0x900, 1, name="f::calls"),
@@ -120,6 +123,19 @@ def test_an_argument_is_never_taken_from_a_home_slot_that_msvc_only_lists(offset
     assert [row for row in places_at(offset)[-1] if row[0] == "moved"] == [("moved", place)]
 
 
+def test_a_place_for_the_whole_function_may_be_that_of_any_block():
+    (variables,) = ProcedureLocals(PROCEDURE, lambda address: address.offset).at(Address(1, START + 4), 0, 4)
+    assert [each.name for each in variables if each.may_be_stale] == ["buffer"]
+
+
+def test_a_structure_is_at_its_home_while_no_field_is_in_a_register():
+    field = record(0x1143, "HHIIHH", RBX, 0, 8, START, 1, 4)
+    assert [places_at(offset, local("map", field, whole_scope(32)) + FRAME) for offset in (0, 4)] == [
+        [[("map", 3)]],
+        [[("map", STACK + 32)]],
+    ]
+
+
 def damaged(data, chance, count):
     data = bytearray(data)
     for _ in range(count):
@@ -151,7 +167,10 @@ def test_damaged_dwarf_raises_only_our_error(kind):
         with pytest.MonkeyPatch.context() as patch, suppress(MemscopeError):
             own = whole[name][:4000]  # the library's unit comes first
             patch.setitem(sections._unpacked, name, damaged(own, chance, len(own) // 100) + whole[name][4000:])
-            for variable in (each for call in LocalFinder(0).at(calls, address).calls for each in call):
+            scopes = LocalFinder(0).at(calls, address)
+            scopes.call_sites.tail_calls()
+            scopes.call_sites.passed(State(), "rdi")
+            for variable in (each for call in scopes.calls for each in call):
                 pieces += variable.pieces(State())
                 variable.counts(State())
     assert pieces

@@ -22,4 +22,6 @@ def test_cpython_shows_what_it_was_asked_to_do(shared_server):
     assert found["time_sleep"]["timeout"] == 777 * 10**9
     assert found["time_sleep"]["self"]["error"] == "OPTIMIZED_OUT"  # its home slot is listed, and never written
     assert found["pysleep"]["relative_timeout"]["QuadPart"] == -777 * 10**7
+    events = found["pysleep"]["events"]  # only the main thread enters its block
+    assert (events["error"], len(events["holds"])) == ("VALUE_UNKNOWN", 2)
     assert found["PyRun_SimpleStringFlags"]["command"] == f"{CODE}\n"

@@ -17,6 +17,9 @@ class FrameState(Protocol):
     def frame_register(self, name: str) -> int:
         """Return a register that the frame is addressed by, as it is once the prologue has set the frame up."""
 
+    def entry_value(self, name: str) -> int:
+        """Return what a register held when the function was called, or raise `OPTIMIZED_OUT`."""
+
     def virtual_frame(self) -> int:
         """Return what the PDB of a 32-bit module calls VFRAME."""
 
@@ -47,6 +50,20 @@ class Local(NamedTuple):
     is_stored_by_prologue: bool = False
     counts: Callable[[FrameState], Sequence[int | None]] = lambda _: ()  # of each dimension, where that is variable
     depth: int = 0  # how many blocks lie around it
+    may_be_stale: bool = False  # it may belong to a block that the function is not in
+
+
+class CallSites(Protocol):
+    """What a compiler has recorded of a function's calls. A frame of that function is in one of them."""
+
+    def tail_calls(self) -> list[int] | None:
+        """Return where each jump to another function ends, as an offset from the module's base. None if not known."""
+
+    def target(self, state: FrameState) -> int | None:
+        """Return where the frame's indirect call led, if that is recorded."""
+
+    def passed(self, state: FrameState, register: str) -> int | None:
+        """Return what the frame's call passed in a register, if that is recorded."""
 
 
 class Scopes(NamedTuple):
@@ -54,10 +71,15 @@ class Scopes(NamedTuple):
 
     entry: int  # of the function, as an offset from the module's base
     calls: list[list[Local]]  # those of each inlined call, innermost first, and then those of the function
+    call_sites: CallSites | None = None
 
 
 def optimized_out() -> MemscopeError:
     return MemscopeError(Code.OPTIMIZED_OUT, "Optimised out.")
+
+
+def lost_since_entry() -> MemscopeError:
+    return MemscopeError(Code.OPTIMIZED_OUT, "Optimised out: it was last held at the function's entry.")
 
 
 def unknown(cause: str) -> MemscopeError:

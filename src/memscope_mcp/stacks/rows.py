@@ -1,6 +1,6 @@
 """Gives frames their names and lines, and each inlined call a row of its own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -15,19 +15,20 @@ from memscope_mcp.stacks.frames import Frame
 from memscope_mcp.target.process import Module
 
 Row = dict[str, Any]  # address, at, and where they apply file, line, inlined, guessed and locals
-LocalsOf = Callable[[Frame], list[dict[str, Any]]]  # gives the variables for each of a frame's rows, or nothing
+# Takes the frames and the index of one. Gives the variables for each of that frame's rows, or nothing.
+LocalsOf = Callable[[Sequence[Frame], int], list[dict[str, Any]]]
 _NO_PLACE = SourcePlace("", 0)
 
 
-def frame_rows(program: Program, frames: Iterable[Frame], locals_of: LocalsOf | None = None) -> list[Row]:
+def frame_rows(program: Program, frames: Sequence[Frame], locals_of: LocalsOf | None = None) -> list[Row]:
     """Return the rows of some frames, innermost first. Missing or damaged debug information only leaves fields out."""
     symbols, rows = program.symbols, []
-    for frame in frames:
+    for index, frame in enumerate(frames):
         own = [
             {**row, "guessed": True} if frame.guessed else dict(row)
             for row in _remembered_rows(program, symbols, frame)
         ]
-        if locals_of and len(calls := locals_of(frame)) == len(own):
+        if locals_of and len(calls := locals_of(frames, index)) == len(own):
             own = [row | {"locals": variables} for row, variables in zip(own, calls, strict=True)]
         rows += own
     return rows

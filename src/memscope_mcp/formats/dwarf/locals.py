@@ -1,17 +1,16 @@
 """Finds the arguments and local variables that can be seen at an address."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.formats.dwarf import constants as dw
+from memscope_mcp.formats.dwarf.call_sites import DwarfCallSites, FunctionCalls
 from memscope_mcp.formats.dwarf.forms import UNIT_REFERENCES, Value
 from memscope_mcp.formats.dwarf.location_lists import expression_at
-from memscope_mcp.formats.dwarf.locations import Locations
+from memscope_mcp.formats.dwarf.locations import Locations, reading
 from memscope_mcp.formats.dwarf.ranges import ranges_of
 from memscope_mcp.formats.dwarf.units import Entry, Unit
-from memscope_mcp.formats.image import malformed
 from memscope_mcp.formats.locals import FrameState, Local, Piece, Scopes, optimized_out, unknown
 
 _VARIABLES = {dw.TAG_VARIABLE, dw.TAG_FORMAL_PARAMETER}
@@ -35,10 +34,11 @@ class LocalFinder:
     def __init__(self, link_base: int) -> None:
         self._link_base = link_base
         self._tree = lru_cache(_TREES_KEPT)(_tree)
+        self._calls = lru_cache(_TREES_KEPT)(lambda unit, offset: FunctionCalls(unit.entry_at(offset), link_base))
 
     def at(self, calls: list[Entry], address: int) -> Scopes:
         """`calls` has the inlined calls that the address lies in, innermost first, and then their function."""
-        with _reading():
+        with reading():
             function = calls[-1]
             place = _Place(function, address, self._link_base)
             scopes = []
@@ -46,7 +46,8 @@ class LocalFinder:
                 variables = list(self._variables(call, address))
                 place.variables += [entry for _, entry in variables]
                 scopes.append([local for depth, entry in variables if (local := place.local(entry, depth, call))])
-            return Scopes(ranges_of(function)[0][0] - self._link_base, scopes)
+            call_sites = DwarfCallSites(self._calls(function.unit, function.offset), address, place.locations)
+            return Scopes(ranges_of(function)[0][0] - self._link_base, scopes, call_sites)
 
     def _variables(self, call: Entry, address: int) -> Iterator[tuple[int, Entry]]:
         """Yield those of a function or an inlined call, and of its blocks around the address, each with its depth."""
@@ -90,16 +91,16 @@ class _Place:
         return Local(name, typed, partial(self._pieces, entry), is_stored, partial(self._counts, typed), depth)
 
     def _pieces(self, variable: Entry, state: FrameState) -> list[Piece]:
-        with _reading():
+        with reading():
             for entry in variable.with_origins():
                 if location := entry.values.get(dw.AT_LOCATION):
                     expression = self._expression(entry.unit, location)
-                    return self._locations(entry.unit, state).pieces(expression)
+                    return self.locations(entry.unit, state).pieces(expression)
                 if constant := entry.values.get(dw.AT_CONST_VALUE):
                     return [Piece(_constant(constant))]
         return [Piece(optimized_out())]
 
-    def _locations(self, unit: Unit, state: FrameState) -> Locations:
+    def locations(self, unit: Unit, state: FrameState) -> Locations:
         base = self._function.values.get(dw.AT_FRAME_BASE)
         frame_base = self._expression(self._function.unit, base) if base else b""
         return Locations(state, unit, frame_base, self._link_base)
@@ -107,7 +108,7 @@ class _Place:
     def _counts(self, typed: Entry, state: FrameState) -> list[int | None]:
         """Return the count of each dimension of an array, or None where it is not worked out as the program runs."""
         counts: list[int | None] = []
-        with _reading():
+        with reading():
             for _ in range(_DEEPEST):
                 if dw.AT_TYPE not in typed.values or typed.values[dw.AT_TYPE].form == dw.FORM_REF_SIG8:
                     break
@@ -123,7 +124,7 @@ class _Place:
         is_count = dw.AT_COUNT in dimension.values
         bound = dimension.values.get(dw.AT_COUNT if is_count else dw.AT_UPPER_BOUND)
         if bound and isinstance(bound.stored, bytes):
-            number = self._locations(dimension.unit, state).run(bound.stored, [])
+            number = self.locations(dimension.unit, state).run(bound.stored, [])
         elif bound and bound.form in UNIT_REFERENCES:
             number = self._word_in(dimension.unit.referenced(bound), state)
         else:
@@ -167,11 +168,3 @@ def _constant(value: Value) -> bytes | MemscopeError:
     if isinstance(value.stored, str) or value.form not in _NUMBER_FORMS:
         return unknown("A constant text that is not in memory.")
     return (value.stored % (1 << 8 * _WIDEST_CONSTANT)).to_bytes(_WIDEST_CONSTANT, "little")
-
-
-@contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except (IndexError, OverflowError):
-        raise malformed("an offset or a size leads out of its section") from None

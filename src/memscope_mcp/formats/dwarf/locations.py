@@ -1,6 +1,7 @@
 """Evaluates the DWARF expressions that say where a variable is."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 from memscope_mcp.errors import Code, MemscopeError
@@ -10,7 +11,7 @@ from memscope_mcp.formats.dwarf.expressions import Evaluator, Op
 from memscope_mcp.formats.dwarf.units import Unit
 from memscope_mcp.formats.frame_rules import DWARF_REGISTERS
 from memscope_mcp.formats.image import malformed
-from memscope_mcp.formats.locals import FrameState, Piece, in_vector_register, optimized_out, unknown
+from memscope_mcp.formats.locals import FrameState, Piece, in_vector_register, lost_since_entry, optimized_out, unknown
 
 
 class _Op(IntEnum):
@@ -66,7 +67,6 @@ _OPERANDS: dict[int, str] = {
     _Op.GNU_PARAMETER_REF: "4",
     _Op.GNU_VARIABLE_VALUE: "o",
 }
-_NEEDS_ENTRY_VALUE = (_Op.ENTRY_VALUE, _Op.GNU_ENTRY_VALUE, _Op.GNU_PARAMETER_REF)
 _POINTS_TO_NO_MEMORY = (_Op.IMPLICIT_POINTER, _Op.GNU_IMPLICIT_POINTER)
 _THREAD_LOCAL = (_Op.FORM_TLS_ADDRESS, _Op.GNU_PUSH_TLS_ADDRESS)
 _LAST_PLAIN_OPERATION = Op.NOP
@@ -99,6 +99,12 @@ class Locations(Evaluator):
             start, bit = end, bit + bits
         return pieces if start else [Piece(self._content(expression))]
 
+    def value(self, expression: bytes) -> int:
+        """Return the number that an expression computes, or that the register which it names holds."""
+        if (number := register_in(expression)) is not None:
+            return self._state.register(self._name(number))
+        return self.run(expression, [])
+
     def _content(self, expression: bytes) -> int | bytes | MemscopeError:
         try:
             return self._place(expression)
@@ -114,7 +120,7 @@ class Locations(Evaluator):
             raise optimized_out()
         if any(opcode in _THREAD_LOCAL for opcode in opcodes):
             raise unknown("Thread-local, and such variables are not read.")
-        if (number := _register_in(expression)) is not None:
+        if (number := register_in(expression)) is not None:
             return self._state.register(self._name(number)).to_bytes(size, "little")
         if opcodes == [_Op.IMPLICIT_VALUE]:
             cursor = Cursor(expression, 1)
@@ -157,8 +163,13 @@ class Locations(Evaluator):
                 return self._state.static_address(self._unit.indexed_address(cursor.unsigned()) - self._link_base)
             case Op.DEREF_SIZE:
                 return self._number(stack.pop(), min(cursor.byte(), self._arch.pointer_size))
-        if opcode in _NEEDS_ENTRY_VALUE:
-            raise MemscopeError(Code.OPTIMIZED_OUT, "Optimised out: it was last held at the function's entry.")
+            case _Op.ENTRY_VALUE | _Op.GNU_ENTRY_VALUE:
+                number = register_in(cursor.take(cursor.unsigned()))
+                if number is None or number >= len(DWARF_REGISTERS[self._arch]):
+                    raise lost_since_entry()
+                return self._state.entry_value(self._name(number))
+            case _Op.GNU_PARAMETER_REF:
+                raise lost_since_entry()
         if opcode in _POINTS_TO_NO_MEMORY:
             raise MemscopeError(Code.OPTIMIZED_OUT, "Optimised out: what it points to is not in memory.")
         if opcode > _LAST_PLAIN_OPERATION:
@@ -170,7 +181,7 @@ class Locations(Evaluator):
         try:
             if not expression:
                 raise malformed("a function has no frame base")
-            if (number := _register_in(expression)) is not None:
+            if (number := register_in(expression)) is not None:
                 return self._state.frame_register(self._name(number))
             return self.run(expression, [])
         finally:
@@ -193,8 +204,16 @@ class Locations(Evaluator):
         return int.from_bytes(self._state.read(address, size), "little")
 
 
-def _register_in(expression: bytes) -> int | None:
+def register_in(expression: bytes) -> int | None:
     """Return the number of the register, if an expression only names one."""
     if len(expression) == 1 and _Op.REG0 <= expression[0] <= _Op.REG31:
         return expression[0] - _Op.REG0
     return Cursor(expression, 1).unsigned() if expression[0] == _Op.REGX else None
+
+
+@contextmanager
+def reading() -> Iterator[None]:
+    try:
+        yield
+    except (IndexError, OverflowError):
+        raise malformed("an offset or a size leads out of its section") from None

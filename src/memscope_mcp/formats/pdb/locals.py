@@ -111,25 +111,23 @@ class ProcedureLocals:
         return open_scopes[0]
 
     def _locals(self, scope: _Scope, places: Places, depth: int, *, is_inlined: bool) -> Iterator[Local]:
-        """In optimised code, MSVC repeats each argument without ranges, at a place where it is seldom stored."""
+        """In optimised code, MSVC lists no blocks, and repeats each argument at a place where it is seldom stored.
+
+        So a variable whose place is given for all of the function may be that of any block.
+        """
         with_ranges = {_name(record, _Typed) for record, _ in scope.variables if record.kind == codeview.S_LOCAL}
         slots = Counter(only_slot(ranges) for _, ranges in scope.variables)
         for record, ranges in scope.variables:
-            if record.kind != codeview.S_LOCAL:
+            if record.kind == codeview.S_LOCAL:
+                local = _with_ranges(record, ranges, places, slots, is_inlined=is_inlined)
+            elif record.kind not in _WITHOUT_RANGES:
                 local = self._without_ranges(record)
-                if local.name and not (record.kind in _WITHOUT_RANGES and local.name in with_ranges):
-                    yield local._replace(depth=depth)
-                continue
-            type_index, flags = layout_of(_Typed).unpack(record.payload)
-            name = _name(record, _Typed)
-            if not name or name.startswith("$") or flags & _IS_GLOBAL_IN_REGISTER:  # `$T1` is the compiler's own
-                continue
-            if (slot := only_slot(ranges)) and slots[slot] > 1:
-                yield Local(name, type_index, lambda _: [Piece(unknown(_SHARED_SLOT))], depth=depth)
             else:
-                is_parameter = bool(flags & _IS_PARAMETER) and not is_inlined
-                pieces = partial(places.pieces, ranges, is_parameter=is_parameter)
-                yield Local(name, type_index, pieces, is_parameter and places.is_fixed(ranges), depth=depth)
+                local = self._without_ranges(record)._replace(may_be_stale=bool(with_ranges) and not depth)
+                if local.name in with_ranges:
+                    continue
+            if local and local.name:
+                yield local._replace(depth=depth)
 
     def _without_ranges(self, record: codeview.RawRecord) -> Local:
         """Nothing says which of those on the stack are arguments."""
@@ -154,6 +152,29 @@ class ProcedureLocals:
         if (offset := self._offset_of(Address(data.segment, data.offset))) is None:
             raise optimized_out()
         return state.static_address(offset)
+
+
+def _with_ranges(
+    record: codeview.RawRecord,
+    ranges: list[codeview.RawRecord],
+    places: Places,
+    slots: Counter[bytes | None],
+    *,
+    is_inlined: bool,
+) -> Local | None:
+    """`slots` counts the variables of its scope that have each place for all of the function."""
+    type_index, flags = layout_of(_Typed).unpack(record.payload)
+    name = _name(record, _Typed)
+    if name.startswith("$") or flags & _IS_GLOBAL_IN_REGISTER:  # `$T1` is the compiler's own
+        return None
+    if (slot := only_slot(ranges)) and slots[slot] > 1:
+        return Local(name, type_index, lambda _: [Piece(unknown(_SHARED_SLOT))])
+    if flags & _IS_PARAMETER:
+        pieces = partial(places.pieces, ranges, is_parameter=not is_inlined)
+        return Local(name, type_index, pieces, not is_inlined and places.is_fixed(ranges))
+    ranges = places.home_or_ranges(ranges)
+    pieces = partial(places.pieces, ranges, is_parameter=False)
+    return Local(name, type_index, pieces, may_be_stale=bool(only_slot(ranges)))
 
 
 def _inner_at(scope: _Scope, address: Address, chunk: int, offset: int) -> _Scope | None:

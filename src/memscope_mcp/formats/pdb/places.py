@@ -1,6 +1,7 @@
 """The `S_DEFRANGE_*` records, which say where a variable is over some of the code."""
 
 import struct
+from contextlib import suppress
 from typing import Annotated, NamedTuple
 
 from purepdb import codeview
@@ -98,6 +99,17 @@ class Places:
         """Return whether a variable has one place in the frame, and no other."""
         in_frame = (_WHOLE_SCOPE, codeview.S_DEFRANGE_FRAMEPOINTER_REL, codeview.S_DEFRANGE_REGISTER_REL)
         return len(ranges) == 1 and ranges[0].kind in in_frame
+
+    def home_or_ranges(self, ranges: list[codeview.RawRecord]) -> list[codeview.RawRecord]:
+        """Return only a structure's place in the frame, if its other ranges are those of fields, and none is here."""
+        homes = [record for record in ranges if record.kind == _WHOLE_SCOPE]
+        fields = [record for record in ranges if record.kind == codeview.S_DEFRANGE_SUBFIELD_REGISTER]
+        if len(homes) != 1 or len(fields) != len(ranges) - 1:
+            return ranges
+        with suppress(struct.error):  # `pieces` reports it
+            if not any(map(self._holds, fields)):
+                return homes
+        return ranges
 
     def pieces(self, ranges: list[codeview.RawRecord], state: FrameState, *, is_parameter: bool) -> list[Piece]:
         """Return every place that the variable, or a field of it, is in. They may overlap.

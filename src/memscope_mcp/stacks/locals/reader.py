@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.formats.locals import Local
+from memscope_mcp.formats.locals import Local, unknown
 from memscope_mcp.program.program import Program
 from memscope_mcp.stacks.code_map import CodeMap
 from memscope_mcp.stacks.frames import Frame
@@ -17,6 +17,8 @@ from memscope_mcp.target.threads import ThreadCopy
 from memscope_mcp.values.model import Type
 
 _ENDS_THE_CALL = (Code.TARGET_EXITED, Code.CANCELLED, Code.TIMEOUT)
+_MOST_CALLERS = 16  # through which an argument is followed back
+_MAY_BE_STALE = "It may be left from a block that the function is not in: MSVC lists no blocks in optimised code."
 
 Locals = dict[str, Any]
 
@@ -34,37 +36,54 @@ class LocalsReader:
         code = CodeMap(program)
         self._walks = {copy.tid: Walk(program, copy, code) for copy in copies}
 
-    def of(self, tid: int, frame: Frame) -> list[Locals]:
+    def of(self, tid: int, frames: Sequence[Frame], index: int) -> list[Locals]:
         """Return those of each inlined call, innermost first, and then the function's; nothing if they are unknown."""
-        self._check()
-        walk = self._walks[tid]
-        if frame.guessed or not (module := walk.module_at(frame.instruction)):
+        if not (state := self._state_of(self._walks[tid], frames[index : index + 1 + _MOST_CALLERS])):
             return []
+        return [_by_name([(local, self._value(state, local)) for local in call]) for call in state.scopes.calls]
+
+    def _state_of(self, walk: Walk, frames: Sequence[Frame]) -> State | None:
+        """Return the state of the first frame. The others are its callers."""
+        self._check()
+        frame = frames[0]
+        if frame.guessed or not (module := walk.module_at(frame.instruction)):
+            return None
         try:
             scopes = self._program.sources.scopes_at(frame.instruction)
         except MemscopeError as error:
             if error.error in _ENDS_THE_CALL:
                 raise
             self._note(f"Locals are missing. {error.detail}")
-            return []
-        if not scopes:
-            return []
-        state = State(walk, self._instant, frame, module, module.base + scopes.entry)
-        return [_by_name([(local, self._value(module, state, local)) for local in call]) for call in scopes.calls]
+            return None
 
-    def _value(self, module: Module, state: State, local: Local) -> Any:
+        @cache
+        def caller() -> State | None:
+            if len(frames) < 2 or frames[1].is_interrupted:
+                return None
+            is_next = frames[1].registers[walk.arch.stack_pointer] == frame.proven_cfa  # with no hidden frame between
+            return self._state_of(walk, frames[1:]) if is_next else None
+
+        return State(walk, self._instant, frame, module, scopes, caller) if scopes else None
+
+    def _value(self, state: State, local: Local) -> Any:
         state.reads_argument = local.is_stored_by_prologue
         try:
             pieces = local.pieces(state)
             failures = [piece.content for piece in pieces if isinstance(piece.content, MemscopeError)]
             if failures and len(failures) == len(pieces):
                 raise failures[0]
-            found = with_counts(self._type_of(module, local), local.counts(state))
-            return value_of(self._program, self._instant, state, found, pieces)
+            found = with_counts(self._type_of(state.module, local), local.counts(state))
+            value = value_of(self._program, self._instant, state, found, pieces)
         except MemscopeError as error:
             if error.error in _ENDS_THE_CALL:
                 raise
-            return error.fields()
+            if not (local.may_be_stale and error.error is Code.LIMIT_EXCEEDED):
+                return error.fields()
+            return error.fields() | unknown(_MAY_BE_STALE).fields()
+        if local.may_be_stale:
+            address = {"address": pieces[0].content} if isinstance(pieces[0].content, int) else {}
+            return unknown(_MAY_BE_STALE).fields() | {"holds": value} | address
+        return value
 
     def _type_of(self, module: Module, local: Local) -> Type:
         catalog = self._program.types.catalog
