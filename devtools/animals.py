@@ -36,6 +36,7 @@ def prepare(system: str) -> None:
     compiled = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".c", ".cs", ".go", ".java"))
     build = _build_for_linux if system == "linux" else _build_for_windows
     once(f"the zoo for {system}", folder / "stamp", (Path(__file__), *compiled), lambda: build(folder))
+    managed.build_imitations(system)
     if system == "linux":
         managed.build()
 

@@ -29,3 +29,40 @@ class Managed(Child):
         self.process.stdin.write(f"{' '.join(map(str, words))}\n".encode())
         self.process.stdin.flush()
         return self.answer()
+
+
+# Takes lines of a name, a kind, a size, and pairs of a field and its offset, its value or the word `static`.
+_COMPARE = r"""
+local differences = {}
+for line in lines:gmatch("[^\n]+") do
+  local word = line:gmatch("[^\t]+")
+  local name, kind, size = word(), word(), tonumber(word())
+  local found, missing = assert(getType("mono!" .. name .. "@mscorlib")), kind == "class" and 0 or header
+  local function compare(what, ours, theirs)
+    if ours ~= theirs then differences[#differences + 1] = {name, what, tostring(ours), tostring(theirs)} end
+  end
+  compare("kind", found.kind, kind)
+  compare("size", found.size + missing, size)
+  local own, statics = found.values or {}, {}
+  for _, field in ipairs(found.fields or {}) do
+    if field.static then statics[field.name] = "static"
+    elseif not field.base then own[field.name] = field.offset + missing end
+  end
+  for field in word do
+    local fact, key = word(), field:match("^<([%w_]+)>k__BackingField$") or field
+    if field ~= "value__" then compare(key, own[key] or statics[key], math.tointeger(fact) or fact) end
+    own[key] = nil
+  end
+  compare("another field", next(own), nil)
+end
+return differences
+"""
+
+
+def compare_with_reflection(server, game, folder, header=16):
+    """Hold each class of mscorlib to what `Game` finds out from within, and return how many there are."""
+    game.ask("Describe", folder / "classes.txt")
+    lines = (folder / "classes.txt").read_text()
+    differences = server.lua(f"local header, lines = {header}, [==[{lines}]==] {_COMPARE}", timeout=100)
+    assert not differences, differences
+    return lines.count("\n")

@@ -107,7 +107,8 @@ namespace Game {
 
         static string KindOf(FieldInfo field) {
             if (field.DeclaringType.IsEnum && field.IsLiteral) return $"{field.GetRawConstantValue()}";
-            return field.IsStatic ? "static" : $"{mono_field_get_offset(field.FieldHandle.Value)}";
+            var offset = mono_field_get_offset(field.FieldHandle.Value);
+            return field.IsStatic ? "static" : $"{offset}";
         }
 
         static IntPtr ClassOf(Type type) => mono_class_from_mono_type(type.TypeHandle.Value);

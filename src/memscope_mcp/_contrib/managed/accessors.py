@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from memscope_mcp._contrib.managed.follower import Findings, Follower
@@ -52,6 +53,7 @@ class Accessors:
         self.found: dict[str, object] = {}  # what has been learnt, for a refusal; a caller may add to it
         self.export = export
         self._runtime = runtime
+        self._read = read
         self._follower = Follower(read, pointer_size, is_windows)
         self._followed: dict[tuple[int | None, ...], Findings] = {}
         self._lock = threading.Lock()
@@ -80,8 +82,14 @@ class Accessors:
         return self._only(function, (result for result in results if result.terms))
 
     def variables(self, function: str | int) -> list[int]:
-        """Return the addresses of the global variables that a function reads."""
-        return [load.address.constant for load in self.follow(function).loads if not load.address.terms]
+        """Return the addresses of the global variables that a function reads, also by way of a table of addresses."""
+        addresses = []
+        for load in self.follow(function).loads:
+            slot = load.address.load
+            if not load.address.terms or (slot and not slot.address.terms):
+                with suppress(MemscopeError):
+                    addresses.append(load.address.value(self._read))
+        return addresses
 
     def refusal(self, cause: str) -> MemscopeError:
         found = ", ".join(f"{name} {place}" for name, place in self.found.items()) or "nothing"

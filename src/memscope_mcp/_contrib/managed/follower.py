@@ -34,7 +34,7 @@ class Findings(NamedTuple):
     """Both lists begin with what the shortest paths show."""
 
     results: list[Formula]
-    loads: list[Load]  # all that it reads, but for its stack
+    loads: list[Load]  # all that it reads, but for its stack, and then any bits of that which it tests
 
 
 @dataclass
@@ -158,6 +158,9 @@ class Follower:
         elif name in ("ADD", "SUB", "SHL", "SHR", "SAR", "AND", "IMUL") and len(operands) > 1:
             left, right = operands[-2:]
             self._set(path, instruction, _computed(name, left, right) if left and right else None)
+        elif name == "TEST" and operands[0] and operands[1]:
+            masked = _computed("AND", operands[0], operands[1])
+            self._loads |= {term: None for term, _ in (masked.terms if masked else ()) if isinstance(term, Load)}
         elif name not in ("CDQE", "CWDE"):
             self._forget_outputs(path, instruction)
 

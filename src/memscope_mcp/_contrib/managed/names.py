@@ -36,14 +36,19 @@ class ClassNames:
 
     def find(self, name: str) -> ManagedClass | None:
         """Return the class of a name, or raise `AMBIGUOUS_TYPE`. Reflection's `Outer+Inner` does as well."""
-        classes = self._by_name.get(name) or self._by_name.get(name.translate(_AS_IN_CSHARP))
-        if not classes:
+        if name not in self._by_name and name.rpartition("@")[0] not in self._by_name:
+            name = as_in_csharp(name)
+        if not (classes := self._by_name.get(name)):
             return _qualified(self._by_name.get(name.rpartition("@")[0], [])).get(name)
         if len(classes) > 1:
             choices = [f"{self._label}!{choice}" for choice in _qualified(classes)]
             detail = f"{len(classes)} loaded classes are named {quoted(name, 200)}: {', '.join(choices[:20])}."
             raise MemscopeError(Code.AMBIGUOUS_TYPE, detail, hint=f"Name one, such as {choices[0]}.", choices=choices)
         return classes[0]
+
+
+def as_in_csharp(name: str) -> str:
+    return name.translate(_AS_IN_CSHARP)
 
 
 def _qualified(classes: list[ManagedClass]) -> dict[str, ManagedClass]:

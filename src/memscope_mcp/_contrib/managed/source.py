@@ -12,7 +12,7 @@ from memscope_mcp._contrib.managed.classes import (
     Runtime,
     Signature,
 )
-from memscope_mcp._contrib.managed.names import ClassNames, fields_by_name
+from memscope_mcp._contrib.managed.names import ClassNames, as_in_csharp, fields_by_name
 from memscope_mcp._contrib.managed.views import Views
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.plugins.types import (
@@ -78,7 +78,10 @@ class ManagedTypes(TypeSource):
     def variables_named(self, name: str) -> Sequence[Variable]:
         """Take `Class.field`, or `Class.field@N` for that in the domain N."""
         class_name, _, last = name.rpartition(".")
-        if not class_name or not (found := self.class_named(class_name)):
+        if not class_name:
+            return []
+        if not (found := self.class_named(class_name)):
+            self._refuse_short_name(class_name, last)
             return []
         field_name, _, domain = last.rpartition("@")
         if not field_name or not domain.isdecimal():
@@ -94,6 +97,13 @@ class ManagedTypes(TypeSource):
         advice = advice or suggestion(field_name, filter(statics.get, statics), 3)
         raise MemscopeError(Code.INVALID_ADDRESS, f"{found.name} has no static field {quoted(field_name)}.{advice}")
 
+    def _refuse_short_name(self, class_name: str, field_name: str) -> None:
+        """Raise for a class that lacks its namespace. A name with dots may yet be a field of a static field."""
+        if "." not in class_name and (names := [name for name in self.names() if name.endswith(f".{class_name}")]):
+            choices = [f"{self.runtime.label}!{name}.{field_name}" for name in sorted(names)[:20]]
+            detail = f"A class's name has its namespace. Did you mean {' or '.join(choices)}?"
+            raise MemscopeError(Code.INVALID_ADDRESS, detail, choices=choices)
+
     # Classes
 
     def class_names(self) -> ClassNames:
@@ -104,8 +114,8 @@ class ManagedTypes(TypeSource):
 
     def class_named(self, name: str) -> ManagedClass | None:
         """Return the loaded class of a name. Raises if there are several, or if it is not loaded yet."""
-        found = self.class_names().find(name) or self.runtime.unlisted_class(name)
-        if not found and self.runtime.is_declared(name):
+        found = self.class_names().find(name) or self.runtime.unlisted_class(as_in_csharp(name))
+        if not found and self.runtime.is_declared(as_in_csharp(name)):
             detail = f"The class {name} is not loaded yet: the runtime loads a class when the program first needs it."
             raise MemscopeError(Code.UNKNOWN_TYPE, detail, hint="Ask again once the program has used it.")
         return found

@@ -103,6 +103,8 @@ class Classes:
         layout, view = self._layout, self._view
         _check_nesting(nesting)
         data = view.read(address, layout.class_size)
+        if not layout.class_element.within(data):  # Mono lists a class at once, and sets this after its bases and names
+            raise MemscopeError(Code.INVALID_STATE, f"The class at 0x{address:X} is just being loaded, or failed to load.")
         own_type = data[layout.class_type : layout.class_type + 2 * self._word]
         element, parent = layout.type_element.within(own_type), layout.class_parent.within(data)
         is_enum = parent == layout.enum_class
@@ -116,8 +118,8 @@ class Classes:
             definition, name, _ = self._generic(self._pointer(own_type), nesting)
             origin, element = self.origin(definition), Element.VALUETYPE if is_value else Element.CLASS
         else:
-            outer, name = layout.class_nested_in.within(data), view.text(layout.class_name.within(data))
-            prefix = self.at(outer, nesting).name if outer else view.text(layout.class_namespace.within(data))
+            outer, name = layout.class_nested_in.within(data), self._text(layout.class_name.within(data))
+            prefix = self.at(outer, nesting).name if outer else self._text(layout.class_namespace.within(data))
             name = f"{prefix}.{name}" if prefix else name
         self._origins[address] = origin
         assembly = self.assembly_name(origin.image)
@@ -193,7 +195,7 @@ class Classes:
             offset = -1 if offset >> 31 else offset
             if not attributes & STATIC and offset < 2 * self._word:
                 return None
-            name, signature = view.text(layout.field_name.within(data, start)), self._signature(type_data, 0)
+            name, signature = self._text(layout.field_name.within(data, start)), self._signature(type_data, 0)
             field = ManagedField(name, signature, offset, bool(attributes & STATIC), bool(attributes & LITERAL))
             fields.append(field._replace(constant=self._constant(origin, index)) if field.is_constant else field)
         return fields
@@ -217,6 +219,11 @@ class Classes:
     def _number_in(self, enum: ManagedClass) -> Signature:
         number = self._layout.class_element.at(self._view.read, self.origin(enum).definition)
         return self.signature(number + self._layout.class_type)
+
+    def _text(self, address: int) -> str:
+        """Most names are short, but an obfuscator's may be very long."""
+        text, terminator, _ = self._view.read_some(address, 128).partition(b"\0")
+        return text.decode(errors="replace") if terminator else self._view.text(address, _MAX_NAME)
 
     def _pointer(self, data: bytes, index: int = 0) -> int:
         return int.from_bytes(data[index * self._word : (index + 1) * self._word], "little")

@@ -3,13 +3,14 @@
 Most places are read from its accessors. The others are searched for in classes whose contents are well known.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count, islice
 from typing import TypeVar
 
-from memscope_mcp._contrib.managed.accessors import Accessors, Slot
+from memscope_mcp._contrib.managed.accessors import Accessors, Slot, slot_of
 from memscope_mcp._contrib.managed.classes import Element
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import Module, TargetView
@@ -34,6 +35,7 @@ class MonoLayout:
         self._read_globals()
         self._check_classes()
         self._find_vtables()
+        self.vtable_initialised = self._find_initialised()
         self._find_class_cache()
         self._find_fields()
         self._find_assemblies()
@@ -63,7 +65,6 @@ class MonoLayout:
         self.assembly_image = field("mono_assembly_get_image")
         self.image_name = field("mono_image_get_name")
         self.image_guid = field("mono_image_get_guid")
-        self.domain_id = field("mono_domain_get_id")
         self.static_data = formula("mono_vtable_get_static_field_data")
 
     def _read_globals(self) -> None:
@@ -104,8 +105,8 @@ class MonoLayout:
         """A class points to a count and a vtable for each domain. A vtable begins with its class."""
 
         def domain_offset(slot: Slot) -> tuple[Slot, Slot] | None:
-            vtable = self._view.pointer(self._get(slot, self.string_class) + self._word)
-            if self._view.pointer(vtable) != self.string_class:
+            vtable = self._pointer(self._get(slot, self.string_class) + self._word)
+            if self._pointer(vtable) != self.string_class:
                 return None
             self._string_vtable = vtable
             domains = (each for each in self._slots(8 * self._word) if self._get(each, vtable) == self.root_domain)
@@ -120,17 +121,28 @@ class MonoLayout:
         if self._get(self.class_instance_size, self.object_class) != 2 * self._word:
             raise self.accessors.refusal("with these places, a System.Object is not two pointers long")
 
+    def _find_initialised(self) -> Slot | None:
+        """The function that runs a static constructor first looks whether it has run. That is a byte or a bit."""
+        with suppress(MemscopeError):
+            slots = list(filter(None, map(slot_of, self.accessors.follow("mono_runtime_class_init").loads)))
+            small = [slot for slot in slots if slot.bits <= 8]
+            bits = [slot for slot in small[1:2] if slot.bits == 1 and slot.offset == small[0].offset]
+            for slot in bits or small[:1]:
+                if self._get(slot, self._string_vtable) == 1:
+                    return slot
+        return None
+
     def _find_class_cache(self) -> None:
         """An image's hash table of classes has three functions, two counts and the buckets. The third finds a link."""
 
         def link(slot: Slot) -> tuple[int, Slot] | None:
             table = self.corlib + slot.offset
-            functions = [self._view.pointer(table + index * self._word) for index in range(3)]
+            functions = [self._pointer(table + index * self._word) for index in range(3)]
             if not all(0 <= function - self.module.base < self.module.size for function in functions[1:]):
                 return None
             link = Slot(self.accessors.part(functions[2]), 8 * self._word)
-            size, buckets = self._view.number(table + 3 * self._word, 4), self._view.pointer(table + 3 * self._word + 8)
-            first = self._view.read(buckets, min(size, 64) * self._word)
+            size, buckets = self._get(Slot(3 * self._word, 32), table), self._pointer(table + 3 * self._word + 8)
+            first = self._read(buckets, min(size, 64) * self._word)
             heads = filter(None, (each.within(first) for each in self._slots(len(first))))
             owners = {(self._get(self.class_image, head), self._get(self.class_token, head) >> 24) for head in heads}
             return (slot.offset + 3 * self._word, link) if owners == {(self.corlib, 2)} else None
@@ -168,8 +180,10 @@ class MonoLayout:
     def _count_fields(self, owner: int, size: int) -> int:
         data = self._view.read_some(self._get(self.class_fields, owner), _MAX_FIELDS * size)
         number = 0
-        # A class's methods name it too, but have no type where a field has.
         while self.field_parent.within(data, number * size) == owner:
+            name = self._view.read_some(self.field_name.within(data, number * size), 3).partition(b"\0")[0]
+            if not re.fullmatch(rb"[\w<>]+", name):  # whatever follows the fields may point to the class too
+                break
             number += 1
         return number
 
@@ -181,13 +195,13 @@ class MonoLayout:
 
     def images(self, variable: int) -> Iterator[int]:
         """Yield the image of each assembly in the list that a variable points to, the newest first."""
-        node = self._view.pointer(variable)
+        node = self._pointer(variable)
         seen: set[int] = set()
         while node:
             if node in seen or len(seen) > _MAX_ASSEMBLIES:
                 raise MemscopeError(Code.INVALID_IMAGE, "Mono's list of assemblies leads in a circle. It is damaged.")
             seen.add(node)
-            data = self._view.read(node, 2 * self._word)
+            data = self._read(node, 2 * self._word)
             assembly, node = (slot.within(data) for slot in self._slots(len(data)))
             yield self._get(self.assembly_image, assembly)
 
@@ -198,8 +212,8 @@ class MonoLayout:
             array = self.root_domain
             for slot in way:
                 array = self._get(slot, array)
-            length = min(self._view.number(array + self._word, 4), 64)
-            data = self._view.read(self._view.pointer(array), length * self._word)
+            length = min(self._get(Slot(self._word, 32), array), 64)
+            data = self._read(self._pointer(array), length * self._word)
             vtables = [slot.within(data) for slot in self._slots(len(data))]
             if self._string_vtable not in vtables or len(vtables) < 2:
                 return None
@@ -210,7 +224,16 @@ class MonoLayout:
         self.domain_vtables = self._first(is_array, direct) or self._first(is_array, indirect)
 
     def _get(self, slot: Slot, address: int) -> int:
-        return slot.at(self._view.read, address)
+        return slot.at(self._read, address)
+
+    def _pointer(self, address: int) -> int:
+        return int.from_bytes(self._read(address, self._word), "little")
+
+    def _read(self, address: int, size: int) -> bytes:
+        """A search tries many stray pointers, and the view takes long to explain each failure."""
+        if len(data := self._view.read_some(address, size)) < size:
+            raise MemscopeError(Code.READ_ERROR, f"Cannot read 0x{address:X}.")
+        return data
 
     def _slots(self, size: int) -> list[Slot]:
         return [Slot(offset, 8 * self._word) for offset in range(0, size, self._word)]

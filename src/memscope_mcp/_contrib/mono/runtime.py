@@ -71,6 +71,9 @@ class MonoRuntime(Runtime):
                     if known.update():
                         break
                 except MemscopeError as error:
+                    if not tries_left and error.error is Code.READ_ERROR:
+                        detail = f"Mono's metadata is damaged, or is not in this dump. {error.detail}"
+                        raise MemscopeError(Code.INVALID_IMAGE, detail) from None
                     if not tries_left or error.error not in (Code.READ_ERROR, Code.INVALID_IMAGE):
                         raise
                 known = self._current = Known(self.view, known.layout)
@@ -95,12 +98,14 @@ class MonoRuntime(Runtime):
     def class_of_vtable(self, vtable: int) -> ManagedClass | None:
         """Return the class whose vtable is at an address, if one is."""
         known = self.current()
-        if vtable not in known.by_vtable:
+        if found := known.by_vtable.get(vtable):
+            return found
+        if known.layout.vtable_domain.at(self.view.read_some, vtable) in known.census.domains:
             with suppress(MemscopeError):
                 address = self.view.pointer(vtable)
                 if vtable in known.loaded.vtables_of(address).values():
                     return known.classes.at(address)
-        return known.by_vtable.get(vtable)
+        return None
 
     def vtables_of(self, found: ManagedClass) -> dict[int, int]:
         """Return a class's vtables by the ids of their domains. Each of its objects begins with one."""
@@ -113,8 +118,12 @@ class MonoRuntime(Runtime):
         return self.current().classes.layout_of(found)
 
     def static_data(self, found: ManagedClass) -> Mapping[int, int]:
-        formula = self.layout.static_data
-        return {number: formula.value(self.view.read, [vtable]) for number, vtable in self.vtables_of(found).items()}
+        known, read, places = self.current(), self.view.read, {}
+        has_run = known.layout.vtable_initialised
+        for number, vtable in known.loaded.vtables_of(found.address).items():
+            if not has_run or has_run.at(read, vtable) or not known.classes.has_static_constructor(found):
+                places[number] = known.layout.static_data.value(read, [vtable])
+        return places
 
     def unlisted_class(self, name: str) -> ManagedClass | None:
         return self.current().classes.by_name.get(name)
@@ -136,20 +145,31 @@ class Known:
         self.by_vtable: dict[int, ManagedClass] = {}
         self.good_until = 0.0
         self._view = view
-        self._defined: dict[int, list[ManagedClass]] = {}  # by image
+        self._defined: dict[int, list[int]] = {}  # by image
+        self._unfinished: list[int] = []  # classes that were still being loaded, or never will be
 
     def update(self) -> bool:
         """Take in what has been loaded since the last time. Return False if anything has been unloaded."""
         start = time.monotonic()
         census = self.loaded.census()
-        if census != self.census:
+        if census != self.census or any(map(self._finished, self._unfinished)):
             if not self._take_images(census) or not self._take_vtables(census):
                 return False
-            defined = (found for image in census.images for found in self._defined[image])
-            self.census, self.listed = census, list(dict.fromkeys([*defined, *self.by_vtable.values()]))
+            defined = {each: self._finished(each) for image in census.images for each in self._defined[image]}
+            self._unfinished = [address for address, found in defined.items() if not found]
+            self.listed = list(dict.fromkeys([*filter(None, defined.values()), *self.by_vtable.values()]))
+            self.census = census
         now = time.monotonic()
         self.good_until = now + min(10 * (now - start), _LONGEST_TRUST)
         return True
+
+    def _finished(self, address: int) -> ManagedClass | None:
+        try:
+            return self.classes.at(address)
+        except MemscopeError as error:
+            if error.error is not Code.INVALID_STATE:
+                raise
+            return None
 
     def _take_images(self, census: Census) -> bool:
         for image, earlier in self.census.images.items():
@@ -158,9 +178,9 @@ class Known:
         for image, state in census.images.items():
             if state != self.census.images.get(image):
                 addresses = self.loaded.classes_in(state)
-                if not {found.address for found in self._defined.get(image, ())} <= set(addresses):
+                if not set(self._defined.get(image, ())) <= set(addresses):
                     return False
-                self._defined[image] = [self.classes.at(address) for address in addresses]
+                self._defined[image] = addresses
         return True
 
     def _take_vtables(self, census: Census) -> bool:
@@ -173,5 +193,7 @@ class Known:
                 return False
             for vtable in self.loaded.pointers(vtables[len(earlier) :]):
                 self._view.check()
-                self.by_vtable[vtable] = self.classes.at(self._view.pointer(vtable))
+                address = self._view.pointer(vtable)
+                with suppress(MemscopeError):  # one that is nested too deeply to be named must not hide all others
+                    self.by_vtable[vtable] = self.classes.at(address)
         return True

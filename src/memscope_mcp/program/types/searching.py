@@ -13,7 +13,8 @@ _PATTERN = re.compile(r"(?:([^<>!]+)!)?\s*(?:(?:struct|union|class|enum)\s+)?(.*
 def types_matching(catalog: Catalog, glob: str, note: Callable[[str], None]) -> Iterator[Named]:
     """Yield the types that `name` or `module!name` fits in any case, by module and then by name.
 
-    A module's debug information is not read until its turn. `note` is told what could not be searched.
+    A module's debug information is not read until its turn. `note` is told what could not be searched. A plugin tells
+    types of one name apart by what follows an `@`, and a glob need not fit that part.
     """
     parts = _PATTERN.fullmatch(glob.strip())
     assert parts
@@ -22,7 +23,7 @@ def types_matching(catalog: Catalog, glob: str, note: Callable[[str], None]) -> 
     for label in [holder] if is_one_module else catalog.labels(_matcher(holder)):
         try:
             names = {name for source in catalog.sources_named(label) for name in source.names()}
-            for name in sorted(filter(fits, names)):
+            for name in sorted(name for name in names if fits(name) or fits(name.partition("@")[0])):
                 yield from catalog.types_in(label, name)
             failures = catalog.failures_in(label)
         except MemscopeError as error:
