@@ -64,11 +64,14 @@ def refusal(server, code, address):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-def test_every_class_of_mscorlib_agrees_with_reflection_and_the_api(mono, runtime, tmp_path):
+def test_an_object_shows_what_its_fields_hold(mono, runtime):
     with Managed(runtime=runtime) as game:
         mono.ok("attach", pid=game.pid)
         assert value(mono, f"*{LOCAL}").items() >= VALUES.items()
-        assert compare_with_reflection(mono, game, tmp_path) > 2000
+
+
+def test_every_class_of_mscorlib_agrees_with_reflection_and_the_api(mono, game, tmp_path):
+    assert compare_with_reflection(mono, game, tmp_path) > 2000
 
 
 def test_classes_are_listed_and_described(reading):
@@ -136,6 +139,7 @@ def test_an_address_that_leads_nowhere_says_why(reading, address, code, words):
 
 def test_a_class_says_how_far_the_runtime_has_come(mono, game):
     assert "not loaded yet" in refusal(mono, "UNKNOWN_TYPE", "mono!Game.Slow.Value")["detail"]
+    assert "not loaded yet" in mono.lua_failure("UNKNOWN_TYPE", 'getType("Game.Slow")')["detail"]
     game.ask("Load", "Game.Slow")
     assert mono.lua('return findTypes("mono!Game.Slow")[1].name') == "mono!Game.Slow"
     _, error = mono.ok("lua", script='return readValue("mono!Game.Slow.Value")')["results"]["return"]

@@ -29,7 +29,11 @@ def accessors_of(code, pointer_size=8):
         (8, "48894C2408 488B442408 8B4018 C3", Slot(0x18, 32)),  # not optimised, by way of the shadow space
         (8, "8B4120 C1E80A 83E001 C3", Slot(0x21, 1, 2)),  # a bit-field
         # Saves rbx, and reads the field between two calls of imported functions.
-        (8, "48895C2408 57 4883EC20 488BD9 FF1500100000 488B5B50 FF1500100000 488BC3 488B5C2430 4883C420 5F C3", Slot(0x50, 64)),
+        (
+            8,
+            "48895C2408 57 4883EC20 488BD9 FF1500100000 488B5B50 FF1500100000 488BC3 488B5C2430 4883C420 5F C3",
+            Slot(0x50, 64),
+        ),
         # Asserts first, with a call that does not return and that another function follows.
         (8, "4883EC28 4885C9 7409 488B4130 4883C428 C3 FF1500100000 488B4008 C3", Slot(0x30, 64)),
         (4, "8B442404 8B402C C3", Slot(0x2C, 32)),

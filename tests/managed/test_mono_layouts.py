@@ -29,7 +29,7 @@ def mono(tmp_path_factory):
 
 @pytest.fixture
 def imitation(mono, child):
-    """The server, attached to a child that has the newer runtime. The plugin has not been asked anything yet."""
+    """The server, attached to a child that has the newer runtime."""
     child.do("load", text=str(PROGRAMS / NEW))
     mono.ok("attach", pid=child.pid)
     return mono
@@ -37,7 +37,7 @@ def imitation(mono, child):
 
 def write(server, field, value):
     """Change a structure of the imitation, by its own debug information."""
-    server.lua(f'writeValue(\'"{NEW}"!{field}\', {value})')
+    server.lua(f"writeValue('\"{NEW}\"!{field}', {value})")
 
 
 def held_by(field):
@@ -71,15 +71,17 @@ def test_a_runtime_that_is_starting_says_so_until_it_has(imitation):
     assert imitation.lua(f"return {READ_PLAYER}") == PLAYER
 
 
-def test_a_layout_that_fails_its_check_is_refused_with_what_was_found(imitation):
-    write(imitation, "defaults.string->name", held_by("player->name"))
+def test_a_layout_that_fails_its_check_is_refused_with_what_was_found(imitation, child):
+    write(imitation, "defaults.string->name", f"readPointer('\"{NEW}\"!player->name')")
+    imitation.ok("attach", pid=child.pid)
     detail = imitation.lua_failure("UNSUPPORTED_TARGET", LIST)["detail"]
     assert "System.String is named System.Player" in detail
     assert "mono_class_get_name +0x20" in detail
 
 
-def test_a_class_that_is_being_loaded_is_listed_once_it_is_whole(imitation):
+def test_a_class_that_is_being_loaded_is_listed_once_it_is_whole(imitation, child):
     write(imitation, "entity->element", 0)
+    imitation.ok("attach", pid=child.pid)
     assert not imitation.lua('return findTypes("mono!Game.Entity")')
     write(imitation, "entity->element", held_by("entity"))
     assert imitation.lua('return findTypes("mono!Game.Entity")[1].size') == 24
@@ -98,8 +100,9 @@ def test_a_class_that_is_being_loaded_is_listed_once_it_is_whole(imitation):
         ("player->image->classes.size", 1 << 30, LIST, "claims"),
     ],
 )
-def test_damaged_metadata_is_an_error(imitation, field, value, call, words):
+def test_damaged_metadata_is_an_error(imitation, child, field, value, call, words):
     write(imitation, field, value)
+    imitation.ok("attach", pid=child.pid)  # the plugin has read the classes on the way there
     assert words in imitation.lua_failure("INVALID_IMAGE", call)["detail"]
 
 

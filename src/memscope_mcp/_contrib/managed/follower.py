@@ -15,6 +15,8 @@ from memscope_mcp.arch import iced
 from memscope_mcp.errors import MemscopeError
 
 _STEPS_BY_DEPTH = (600, 120, 40)  # for the function, each of its callees, and each of theirs
+_STEPS_OF_HELPER = 24  # for a callee that is given nothing of the function's arguments
+_STEPS_OF_CALLEES = 600  # for all together
 _STACK = Argument(-1)  # the stack pointer on entry
 _LONGEST_INSTRUCTION = 15
 _MOVES = ("MOV", "MOVZX", "MOVSX", "MOVSXD")
@@ -56,6 +58,7 @@ class Follower:
         self._mnemonics = {number: name for name, number in vars(iced.Mnemonic).items() if name.isupper()}
         self._instructions: dict[int, Any] = {}
         self._loads: dict[Load, None] = {}
+        self._steps_left = 0
 
     def follow(self, address: int, arguments: Sequence[int | None] = ()) -> Findings:
         """Follow the function at an address. An argument that is None or left out stays a symbol."""
@@ -66,17 +69,18 @@ class Follower:
                 path.registers[getattr(iced.Register, self._convention.arguments[number])] = value
             else:
                 path.stack[self._word * (1 + number)] = value
-        self._loads = {}
-        ends, _ = self._run(path, 0)
+        self._loads, self._steps_left = {}, _STEPS_OF_CALLEES
+        ends, _ = self._run(path, 0, _STEPS_BY_DEPTH[0])
         results = (end.registers.get(iced.Register.RAX) for end in ends)
         return Findings([result for result in dict.fromkeys(results) if result], list(self._loads))
 
-    def _run(self, start: _Path, depth: int) -> tuple[list[_Path], bool]:
+    def _run(self, start: _Path, depth: int, steps: int) -> tuple[list[_Path], bool]:
         """Return the paths that reach a `ret`, and whether all others have ended too."""
         flow, entry_stack = iced.FlowControl, start.registers[iced.Register.RSP]
         waiting, ends, is_whole = deque([start]), [], True
-        for _ in range(_STEPS_BY_DEPTH[depth]):
-            if not waiting:
+        for _ in range(steps):
+            self._steps_left -= 1 if depth else 0
+            if not waiting or (depth and self._steps_left < 0):
                 break
             path = waiting.popleft()
             if not (instruction := self._decode(path.address)):
@@ -127,9 +131,10 @@ class Follower:
         ends: list[_Path] = []
         is_whole = False
         if target and depth + 1 < len(_STEPS_BY_DEPTH) and path.registers.get(iced.Register.RSP):
+            steps = _STEPS_BY_DEPTH[depth + 1] if self._hands_on_argument(path) else _STEPS_OF_HELPER
             callee = path.fork(target)
             self._push(callee, Formula(instruction.next_ip))
-            ends, is_whole = self._run(callee, depth + 1)
+            ends, is_whole = self._run(callee, depth + 1, steps)
         if len(ends) == 1 and is_whole:
             path.registers = ends[0].registers | {iced.Register.RSP: path.registers[iced.Register.RSP]}
             return
@@ -138,6 +143,15 @@ class Follower:
         results = {result for end in ends if (result := end.registers.get(iced.Register.RAX)) and result.terms}
         if len(results) == 1:
             path.registers[iced.Register.RAX] = results.pop()
+
+    def _hands_on_argument(self, path: _Path) -> bool:
+        """Return whether the first argument of a call comes from memory or from the function's own."""
+        if self._convention.arguments:
+            values = [path.registers.get(getattr(iced.Register, self._convention.arguments[0]))]
+        else:  # a static function may take it in a register
+            top = path.registers[iced.Register.RSP] or Formula()
+            values = [path.stack.get(top.constant), path.registers.get(iced.Register.RAX)]
+        return any(value and value.terms and value.offset_from(_STACK) is None for value in values)
 
     def _step(self, path: _Path, instruction: Any) -> None:
         name = self._mnemonics[instruction.mnemonic]
@@ -155,12 +169,13 @@ class Follower:
             path.registers[iced.Register.RBP] = self._pop(path)
         elif name == "XOR" and instruction.op0_register == instruction.op1_register:
             self._set(path, instruction, Formula())
-        elif name in ("ADD", "SUB", "SHL", "SHR", "SAR", "AND", "IMUL") and len(operands) > 1:
+        elif name in ("ADD", "SUB", "SHL", "SHR", "SAR", "AND", "TEST", "IMUL") and len(operands) > 1:
             left, right = operands[-2:]
-            self._set(path, instruction, _computed(name, left, right) if left and right else None)
-        elif name == "TEST" and operands[0] and operands[1]:
-            masked = _computed("AND", operands[0], operands[1])
-            self._loads |= {term: None for term, _ in (masked.terms if masked else ()) if isinstance(term, Load)}
+            result = _computed(name, left, right) if left and right else None
+            if result and name in ("AND", "TEST"):
+                self._loads |= {term: None for term, _ in result.terms if isinstance(term, Load)}
+            if name != "TEST":
+                self._set(path, instruction, result)
         elif name not in ("CDQE", "CWDE"):
             self._forget_outputs(path, instruction)
 
@@ -243,7 +258,7 @@ def _computed(name: str, left: Formula, right: Formula) -> Formula | None:
         return left + Formula(-0x1000)  # an aligned frame, well below what has been stored so far
     if load and name in ("SHR", "SAR") and 0 <= number < load.bits:
         return Formula.of(Load(load.address, load.bits - number, load.first_bit + number))
-    if load and name == "AND" and number > 0:
+    if load and name in ("AND", "TEST") and number > 0:
         lowest = (number & -number).bit_length() - 1
         count = (number >> lowest).bit_length()
         if number >> lowest == (1 << count) - 1 and lowest < load.bits:

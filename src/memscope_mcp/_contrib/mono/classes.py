@@ -16,11 +16,11 @@ from memscope_mcp._contrib.managed.classes import (
 )
 from memscope_mcp._contrib.mono.layout import MonoLayout
 from memscope_mcp._contrib.mono.metadata import FIELD, METHOD_DEF, Metadata
+from memscope_mcp._contrib.mono.pages import MAX_NAME, Pages
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import TargetView
 
 _MAX_NESTING = 48  # of generic arguments, arrays and outer classes
-_MAX_NAME = 1 << 14
 _MAX_FIELDS = 1 << 16
 _MAX_ARGUMENTS = 256
 _OTHER_NAMES: dict[int, str] = {
@@ -46,19 +46,20 @@ class Classes:
         self._view = view
         self._layout = layout
         self._word = view.pointer_size
+        self._direct = Pages(view, keep=False)
+        self._sizes: dict[int, int] = {}  # as they were when each class was read
         self._known: dict[int, ManagedClass] = {}
         self._origins: dict[int, Origin] = {}
         self._assemblies: dict[int, str] = {}
         self._metadata: dict[int, Metadata] = {}
 
-    def at(self, address: int, nesting: int = 0) -> ManagedClass:
+    def at(self, address: int, nesting: int = 0, pages: Pages | None = None) -> ManagedClass:
         if address not in self._known:
-            self._known.setdefault(address, self._read_class(address, nesting + 1))
+            self._known.setdefault(address, self._read_class(address, nesting + 1, pages or self._direct))
         return self._known[address]
 
     def origin(self, found: ManagedClass) -> Origin:
-        if found.address not in self._origins:
-            self.at(found.address)
+        self.at(found.address)  # the record may be from before something was unloaded
         return self._origins[found.address]
 
     def assembly_name(self, image: int) -> str:
@@ -82,9 +83,9 @@ class Classes:
             return 2 * self._word + _ENUM_SIZES.get(self._number_in(found).element, self._word)
         if found.item:
             return 4 * self._word
-        if "`" in found.name and found.address == self.origin(found).definition:
+        if found.address == self.origin(found).definition and "`" in found.name:
             return None
-        size = self._layout.class_instance_size.at(self._view.read, found.address)
+        size = self._sizes[found.address] or self._layout.class_instance_size.at(self._view.read, found.address)
         return size if size >= 2 * self._word else None
 
     def layout_of(self, found: ManagedClass) -> Layout | None:
@@ -99,12 +100,12 @@ class Classes:
         names = (metadata.table(METHOD_DEF).cell(row, 3) for row in metadata.members(token, METHOD_DEF))
         return any(metadata.text(name) == ".cctor" for name in names)
 
-    def _read_class(self, address: int, nesting: int) -> ManagedClass:
-        layout, view = self._layout, self._view
+    def _read_class(self, address: int, nesting: int, pages: Pages) -> ManagedClass:
+        layout = self._layout
         _check_nesting(nesting)
-        data = view.read(address, layout.class_size)
+        data = pages.read(address, layout.class_size)
         if not layout.class_element.within(data):  # Mono lists a class at once, and sets this after its bases and names
-            raise MemscopeError(Code.INVALID_STATE, f"The class at 0x{address:X} is just being loaded, or failed to load.")
+            raise MemscopeError(Code.INVALID_STATE, f"The class at 0x{address:X} is being loaded, or failed to.")
         own_type = data[layout.class_type : layout.class_type + 2 * self._word]
         element, parent = layout.type_element.within(own_type), layout.class_parent.within(data)
         is_enum = parent == layout.enum_class
@@ -118,10 +119,10 @@ class Classes:
             definition, name, _ = self._generic(self._pointer(own_type), nesting)
             origin, element = self.origin(definition), Element.VALUETYPE if is_value else Element.CLASS
         else:
-            outer, name = layout.class_nested_in.within(data), self._text(layout.class_name.within(data))
-            prefix = self.at(outer, nesting).name if outer else self._text(layout.class_namespace.within(data))
+            outer, name = layout.class_nested_in.within(data), pages.text(layout.class_name.within(data))
+            prefix = self.at(outer, nesting, pages).name if outer else pages.text(layout.class_namespace.within(data))
             name = f"{prefix}.{name}" if prefix else name
-        self._origins[address] = origin
+        self._origins[address], self._sizes[address] = origin, layout.class_instance_size.within(data)
         assembly = self.assembly_name(origin.image)
         found = ManagedClass(address, name, assembly, parent, element, is_value, is_enum, item, rank)
         if origin.definition != address:
@@ -170,8 +171,8 @@ class Classes:
         names = []
         for index in range(count):
             names.append(self.signature(self._pointer(types, index), nesting).name)
-            if sum(map(len, names)) > _MAX_NAME:
-                raise _damaged(f"a generic class's name is longer than {_MAX_NAME} characters")
+            if sum(map(len, names)) > MAX_NAME:
+                raise _damaged(f"a generic class's name is longer than {MAX_NAME} characters")
         return names
 
     def _fields(self, found: ManagedClass) -> list[ManagedField] | None:
@@ -195,7 +196,7 @@ class Classes:
             offset = -1 if offset >> 31 else offset
             if not attributes & STATIC and offset < 2 * self._word:
                 return None
-            name, signature = self._text(layout.field_name.within(data, start)), self._signature(type_data, 0)
+            name, signature = self._direct.text(layout.field_name.within(data, start)), self._signature(type_data, 0)
             field = ManagedField(name, signature, offset, bool(attributes & STATIC), bool(attributes & LITERAL))
             fields.append(field._replace(constant=self._constant(origin, index)) if field.is_constant else field)
         return fields
@@ -219,11 +220,6 @@ class Classes:
     def _number_in(self, enum: ManagedClass) -> Signature:
         number = self._layout.class_element.at(self._view.read, self.origin(enum).definition)
         return self.signature(number + self._layout.class_type)
-
-    def _text(self, address: int) -> str:
-        """Most names are short, but an obfuscator's may be very long."""
-        text, terminator, _ = self._view.read_some(address, 128).partition(b"\0")
-        return text.decode(errors="replace") if terminator else self._view.text(address, _MAX_NAME)
 
     def _pointer(self, data: bytes, index: int = 0) -> int:
         return int.from_bytes(data[index * self._word : (index + 1) * self._word], "little")

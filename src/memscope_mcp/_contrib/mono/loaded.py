@@ -4,6 +4,7 @@ import struct
 from typing import NamedTuple
 
 from memscope_mcp._contrib.mono.layout import MonoLayout
+from memscope_mcp._contrib.mono.pages import Pages
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import TargetView
 
@@ -49,16 +50,16 @@ class Loaded:
         vtables = self.pointers(self._view.read(info + self._word, (highest + 1) * self._word))
         return {number: vtable for number, vtable in enumerate(vtables) if vtable}
 
-    def classes_in(self, state: ImageState) -> list[int]:
+    def classes_in(self, state: ImageState, pages: Pages) -> list[int]:
         """Return the classes that an image defines and has loaded."""
+        self._view.check()
         found: dict[int, None] = {}
         for address in self.pointers(state.buckets):
-            self._view.check()
             while address:
                 if address in found or len(found) > _MAX_ENTRIES:
                     raise damaged("its links lead in a circle")
                 found[address] = None
-                address = self._layout.class_next.at(self._view.read, address)
+                address = self._layout.class_next.at(pages.read, address)
         if len(found) < state.entries:
             raise damaged(f"it counts {state.entries}, and its links lead to {len(found)}")
         return list(found)

@@ -7,6 +7,7 @@ from itertools import accumulate
 from memscope_mcp._contrib.managed.classes import Element
 from memscope_mcp._contrib.managed.formulas import Formula
 from memscope_mcp._contrib.mono.layout import MonoLayout
+from memscope_mcp._contrib.mono.pages import Pages
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import TargetView
 
@@ -44,6 +45,7 @@ class Metadata:
         self._view = view
         self._layout = layout
         self._image = image
+        self._heaps = Pages(view)
         self._tables: dict[int, Table] = {}
 
     def table(self, number: int) -> Table:
@@ -52,7 +54,7 @@ class Metadata:
         return self._tables[number]
 
     def text(self, index: int) -> str:
-        return self._view.text(self._strings + index)
+        return self._heaps.text(self._strings + index)
 
     def members(self, token: int, table: int) -> range:
         """Return the rows of `FIELD` or `METHOD_DEF` that belong to the class of a token."""
@@ -110,10 +112,10 @@ class Metadata:
     def blob(self, index: int) -> bytes:
         """A blob begins with its length, in one, two or four bytes."""
         start = self._blobs + index
-        first = self._view.number(start, 1)
+        first = self._heaps.read(start, 1)[0]
         width, bits = (1, 7) if first < 0x80 else (2, 14) if first < 0xC0 else (4, 29)
-        length = int.from_bytes(self._view.read(start, width), "big") % (1 << bits)
-        return self._view.read(start + width, min(length, _MAX_TEXT))
+        length = int.from_bytes(self._heaps.read(start, width), "big") % (1 << bits)
+        return self._heaps.read(start + width, min(length, _MAX_TEXT))
 
     def _place(self, accessor: str, number: int) -> int:
         formula: Formula = self._layout.accessors.formula(accessor, None, number)

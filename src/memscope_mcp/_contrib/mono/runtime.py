@@ -9,6 +9,7 @@ from memscope_mcp._contrib.managed.classes import Layout, ManagedClass, Runtime
 from memscope_mcp._contrib.mono.classes import Classes
 from memscope_mcp._contrib.mono.layout import MonoLayout
 from memscope_mcp._contrib.mono.loaded import Census, Loaded
+from memscope_mcp._contrib.mono.pages import Pages
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import Module, TargetView
 
@@ -153,9 +154,10 @@ class Known:
         start = time.monotonic()
         census = self.loaded.census()
         if census != self.census or any(map(self._finished, self._unfinished)):
-            if not self._take_images(census) or not self._take_vtables(census):
+            pages = Pages(self._view)  # younger than the census, so they have all that it lists
+            if not self._take_images(census, pages) or not self._take_vtables(census):
                 return False
-            defined = {each: self._finished(each) for image in census.images for each in self._defined[image]}
+            defined = {each: self._finished(each, pages) for image in census.images for each in self._defined[image]}
             self._unfinished = [address for address, found in defined.items() if not found]
             self.listed = list(dict.fromkeys([*filter(None, defined.values()), *self.by_vtable.values()]))
             self.census = census
@@ -163,21 +165,21 @@ class Known:
         self.good_until = now + min(10 * (now - start), _LONGEST_TRUST)
         return True
 
-    def _finished(self, address: int) -> ManagedClass | None:
+    def _finished(self, address: int, pages: Pages | None = None) -> ManagedClass | None:
         try:
-            return self.classes.at(address)
+            return self.classes.at(address, pages=pages)
         except MemscopeError as error:
             if error.error is not Code.INVALID_STATE:
                 raise
             return None
 
-    def _take_images(self, census: Census) -> bool:
+    def _take_images(self, census: Census, pages: Pages) -> bool:
         for image, earlier in self.census.images.items():
             if image not in census.images or census.images[image].guid != earlier.guid:
                 return False
         for image, state in census.images.items():
             if state != self.census.images.get(image):
-                addresses = self.loaded.classes_in(state)
+                addresses = self.loaded.classes_in(state, pages)
                 if not set(self._defined.get(image, ())) <= set(addresses):
                     return False
                 self._defined[image] = addresses

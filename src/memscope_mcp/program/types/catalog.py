@@ -149,7 +149,7 @@ class Catalog:
             try:
                 found += _numbered(label, name, source.types_named(name))
             except MemscopeError as error:
-                if error.error is Code.TARGET_EXITED:
+                if error.error in (Code.TARGET_EXITED, Code.AMBIGUOUS_TYPE):
                     raise
                 if error.error in _DAMAGE:
                     damage.append(error.detail)

@@ -102,6 +102,11 @@ class Lookup:
     def _damage(self, name: str) -> str:
         """Return sentences on the debug information that could not be searched for a name."""
         causes = self._catalog.search(name).damage
+        for source in list(self._catalog.added.values()):
+            try:
+                source.types_named(name)
+            except MemscopeError as error:  # such as that a runtime has not loaded this class yet
+                causes += [] if error.error is Code.NOT_FOUND else [error.detail]
         for module in self._catalog.modules():
             causes += [error.detail for error in self._catalog.failures_of(module) if error.error is not Code.NOT_FOUND]
         return "".join(f" {cause}" for cause in list(dict.fromkeys(causes))[:_NEAREST])
