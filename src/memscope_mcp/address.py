@@ -110,13 +110,18 @@ Step: TypeAlias = int | str | Symbol | Reference | TypedStep
 ReadPointer: TypeAlias = Callable[[int], int]
 
 
-class Names(Protocol):
+class KnownNames(Protocol):
     """What an expression can refer to."""
 
     def module_base(self, name: str) -> int | None: ...
     def module_names(self) -> list[str]: ...
     def find_symbol(self, module: str, symbol: str) -> int | None: ...
     def has_added_source(self, label: str) -> bool: ...
+
+
+class Names(KnownNames, Protocol):
+    """The same, with the means to follow an expression."""
+
     def typed_address(self, steps: list[Step], read_pointer: ReadPointer) -> int: ...
     def read_pointer(self, address: int) -> int: ...
 
@@ -133,7 +138,7 @@ def resolve(expression: str | int, names: Names) -> int:
     return checked(names.typed_address(steps, names.read_pointer) if parser.needs_types else _evaluate(steps, names))
 
 
-def parse(expression: str, names: Names) -> list[Step]:
+def parse(expression: str, names: KnownNames) -> list[Step]:
     """Return the steps of an expression, of which none has been taken."""
     return _Parser(expression, names).parse()
 
@@ -227,7 +232,7 @@ class _Parser:
     Nothing is computed until the end, since a later number can decide the base of an earlier one.
     """
 
-    def __init__(self, text: str, names: Names) -> None:
+    def __init__(self, text: str, names: KnownNames) -> None:
         self._text = text.translate(_PASTED_CHARACTERS).strip()
         self._names = names
         self._position = 0

@@ -11,12 +11,12 @@ from typing import Any
 from memscope_mcp.app import App
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import MemscopeError
-from memscope_mcp.lua.saved import read_script
 from memscope_mcp.paths import DataFolder
 from memscope_mcp.server.reply import Encoder, envelope
 from memscope_mcp.server.wire import claim_stdout
 from memscope_mcp.settings import Settings
 from memscope_mcp.stacks.crashes.preview import notes_on_dump
+from memscope_mcp.text_files import read_text_file
 
 
 def run_script(
@@ -37,7 +37,7 @@ def run_script(
             print(f"The plugin {refusal.path.name} was refused; `memscope-mcp doctor` says why.", file=sys.stderr)
 
         def attach_and_run() -> dict[str, Any]:
-            source = read_script(script)
+            source = read_text_file(script)
             lease = app.session.attach(name, pid) if dump is None else app.attach_dump(dump)
             for note in notes_on_dump(lease.program):
                 print(note, file=sys.stderr)

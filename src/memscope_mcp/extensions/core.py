@@ -10,6 +10,7 @@ from memscope_mcp.extensions.base import ExtensionContext, LuaExtension
 from memscope_mcp.functions.attaching import Attaching
 from memscope_mcp.functions.calls import Calls
 from memscope_mcp.functions.changes import Changes
+from memscope_mcp.functions.cheat_tables import CheatTables
 from memscope_mcp.functions.code import Instructions
 from memscope_mcp.functions.crashes import Crashes
 from memscope_mcp.functions.declarations import TypeDeclarations
@@ -64,7 +65,18 @@ class MemoryExtension(CoreExtension):
     description = (
         "Read, write, compare and freeze numbers, strings, arrays and structures; undo writes; identify objects"
     )
-    groups = (Reads, Writes, TypeLookups, TypeDeclarations, Snapshots, Freezes, Changes, Objects, SavedNames)
+    groups = (
+        Reads,
+        Writes,
+        TypeLookups,
+        TypeDeclarations,
+        Snapshots,
+        Freezes,
+        Changes,
+        Objects,
+        SavedNames,
+        CheatTables,
+    )
 
     @property
     def shortcuts(self) -> dict[str, Callable[[Any], Any]]:

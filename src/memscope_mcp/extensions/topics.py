@@ -258,7 +258,7 @@ return filterPointerPaths("health", {value = 731, type = "int32"}).sample[1]""",
         "declared types and patches. attach lists what is there. $name is then an address everywhere, with its type, "
         "in later runs and in dumps. Name a pointer path, a symbol or a signature: a bare heap address holds for one "
         "run only. After an update of the program, symbols and signatures find their new places, and a bare offset is "
-        "refused until you define it anew or call confirmOffsets.",
+        "refused until you define it anew or call confirmOffsets. importCheatTable takes a Cheat Engine table.",
         """\
 -- Name an object, a field of it, and some code
 defineTypes("struct Hero { int health; float speed; };")

@@ -1,4 +1,4 @@
-"""Makes the file for a dump. A dump cannot be taken again, so nothing that fails at the end may cost it."""
+"""Makes the file for a dump or a table. A dump cannot be taken again, so nothing that fails at the end may cost it."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ from memscope_mcp.paths import private_opener
 def new_file(path: Path) -> Iterator[BinaryIO]:
     """Create a private file that replaces no other, and is gone if writing it fails. Raises OSError."""
     if os.path.lexists(path):
-        raise FileExistsError(errno.EEXIST, "it exists, and a dump never replaces a file")
+        raise FileExistsError(errno.EEXIST, "it exists, and is never replaced")
     if nameless := _nameless_file(path.parent):
         with nameless:
             yield nameless

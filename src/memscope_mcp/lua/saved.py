@@ -7,27 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.text_files import read_text_file
 
 _NOT_IN_A_FILE_NAME = re.compile(r'[\\/:*?"<>|\x00-\x1f]')
-_WITHOUT_A_MARK = ("utf-8", "windows-1252")
-_ENCODINGS = (*_WITHOUT_A_MARK, "utf-16le", "utf-16be")
-
-
-def read_script(path: Path) -> str:
-    """Return the text of a script, with plain line feeds, or raise READ_FAILED."""
-    from bs4.dammit import UnicodeDammit  # start-up need not wait for it
-
-    try:
-        decoded = UnicodeDammit(path.read_bytes(), user_encodings=_WITHOUT_A_MARK)
-    except OSError as error:
-        raise MemscopeError(Code.READ_FAILED, f"Cannot read {path}: {error.strerror}.") from None
-    text = decoded.unicode_markup or ""
-    if text and (
-        decoded.contains_replacement_characters or decoded.original_encoding not in _ENCODINGS or "\0" in text[:4]
-    ):
-        detail = f"{path} is not text in UTF-8, UTF-16 with a byte-order mark, or Windows-1252. Save it as UTF-8."
-        raise MemscopeError(Code.READ_FAILED, detail)
-    return re.sub(r"\r+\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
 
 
 def check_plain_name(argument: str, name: str) -> str:
@@ -97,5 +79,5 @@ def _entries(folder: Path) -> list[Path]:
 
 def _description(path: Path) -> str:
     with suppress(MemscopeError):
-        return description_of(read_script(path))
+        return description_of(read_text_file(path))
     return ""

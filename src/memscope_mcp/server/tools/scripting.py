@@ -7,9 +7,10 @@ from pydantic import Field, WithJsonSchema
 from memscope_mcp.arguments import FROM_JSON_TEXT, Arguments
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.lua.engine import DEFAULT_TIMEOUT
-from memscope_mcp.lua.saved import check_plain_name, description_of, read_script
+from memscope_mcp.lua.saved import check_plain_name, description_of
 from memscope_mcp.server.reply import Paged, Reply, truncation
 from memscope_mcp.server.tools.tool import Call, Tool
+from memscope_mcp.text_files import read_text_file
 
 
 class LuaArguments(Arguments):
@@ -81,7 +82,7 @@ def _run(call: Call, name: str, process: str, args: dict[str, Any] | None, timeo
         if attached and namespace.casefold() != attached.casefold():
             raise MemscopeError(Code.PROCESS_MISMATCH, f"The target is {quoted(attached)}, not {quoted(process)}.")
         path = call.app.scripts.find(namespace, check_plain_name("name", name.strip()))
-        source = read_script(path)
+        source = read_text_file(path)
     except MemscopeError as error:
         raise error.recoded(error.error, **context) from None
     context = {"script_name": name, "script_path": str(path), "script_description": description_of(source), **context}
