@@ -2,6 +2,7 @@
 
 import random
 from contextlib import suppress
+from functools import lru_cache
 
 import pytest
 
@@ -16,6 +17,12 @@ from tests.support.il2cpp import Game
 ROUNDS = 25
 
 
+@lru_cache(10_000)
+def remembered(program, read, address, size):
+    """The child does not change, and Wine's reads are slow."""
+    return read(TargetView(program), address, size)
+
+
 class DamagedView(TargetView):
     def __init__(self, program, damage):
         super().__init__(program)
@@ -23,10 +30,10 @@ class DamagedView(TargetView):
         self.reads = set()
 
     def read(self, address, size):
-        return self._damaged(address, super().read(address, size))
+        return self._damaged(address, remembered(self._program, TargetView.read, address, size))
 
     def read_some(self, address, size):
-        return self._damaged(address, super().read_some(address, size))
+        return self._damaged(address, remembered(self._program, TargetView.read_some, address, size))
 
     def _damaged(self, address, data):
         self.reads.add((address, len(data)))

@@ -3,11 +3,11 @@
 Each block of 4 KiB holds objects of one size. An index of two levels leads from an address to its block's header.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, NamedTuple
 
 from memscope_mcp._contrib.il2cpp.tables import LibraryData
-from memscope_mcp.plugins.runtime import U8, At, Span, TargetView, Word, layout_of
+from memscope_mcp.plugins.runtime import U8, At, Span, TargetView, Word, cached, layout_of
 
 _BLOCK = 4096
 _BOTTOM = 1024  # the blocks of one lower index
@@ -37,16 +37,17 @@ class Heap:
         self._view = view
         self._top = top
         self._width = view.pointer_size
+        self._indices: dict[int, int] = {}  # the lower ones by key. The collector never frees one
 
     @classmethod
     def found_in(cls, view: TargetView, data: LibraryData, known_object: int) -> "Heap | None":
         """Find the upper index, most of whose slots point to one empty lower index. It must lead to a known object."""
         width, slots = view.pointer_size, _TOP[view.pointer_size]
-        key = known_object // _BLOCK // _BOTTOM
+        key, read = known_object // _BLOCK // _BOTTOM, cached(view.read_some)
         for middle in data.middles_of_repeats(slots // 4):
             for place in range(middle - slots * width, middle + slots * width, width):
                 heap = cls(view, place - key % slots * width)
-                if heap.starts_object(known_object):
+                if key in heap._chain(key % slots, read) and heap.starts_object(known_object):
                     return heap
         return None
 
@@ -64,35 +65,36 @@ class Heap:
             if size and offset % size == 0 and (offset == 0 or offset + size <= _BLOCK):
                 yield address
 
+    def spans(self) -> list[Span]:
+        """Return the stretches of address space that the heap has blocks in."""
+        size, read = _BLOCK * _BOTTOM, cached(self._view.read_some)
+        keys = {key for slot in range(_TOP[self._width]) for key in self._chain(slot, read)}
+        return [Span(key * size, (key + 1) * size) for key in sorted(keys)]
+
     def _object_size(self, block: int) -> int:
         """Return the size of the objects that start in a block, or 0 if none does."""
+        read, layout = self._view.read_some, layout_of(BlockHeader, self._view.arch)
         key, number = divmod(block // _BLOCK, _BOTTOM)
-        index = next((index for index, own_key in self._chain(key % _TOP[self._width]) if own_key == key), 0)
-        place = self._word(index + number * self._width) if index else 0
-        layout = layout_of(BlockHeader, self._view.arch)
-        if place < _BLOCK or len(data := self._view.read_some(place, layout.size)) < layout.size:
+        if not (index := self._indices.get(key) or self._chain(key % _TOP[self._width], read).get(key)):
+            return 0
+        if key:  # the empty index has the key 0 too
+            self._indices[key] = index
+        place = int.from_bytes(read(index + number * self._width, self._width), "little")
+        if place < _BLOCK or len(data := read(place, layout.size)) < layout.size:
             return 0  # a small number says how far back a large object begins
         header = layout.unpack(data)
         return header.object_size if header.block == block and not header.flags & _IS_FREE else 0
 
-    def spans(self) -> list[Span]:
-        """Return the stretches of address space that the heap has blocks in."""
-        size = _BLOCK * _BOTTOM
-        keys = {key for slot in range(_TOP[self._width]) for _, key in self._chain(slot) if key}
-        return [Span(key * size, (key + 1) * size) for key in sorted(keys | {0})]
-
-    def _chain(self, slot: int) -> list[tuple[int, int]]:
-        """Return the lower indices in one slot of the upper, each with its key."""
+    def _chain(self, slot: int, read: Callable[[int, int], bytes]) -> dict[int, int]:
+        """Return the lower indices in one slot of the upper, by their keys."""
         layout = layout_of(IndexEnd, self._view.arch)
-        chain: list[tuple[int, int]] = []
-        index = self._word(self._top + slot * self._width)
-        while index and len(chain) < _MAX_CHAIN:
-            end = layout.unpack(
-                self._view.read_some(index + _BOTTOM * self._width, layout.size).ljust(layout.size, b"\0")
-            )
-            chain.append((index, end.key))
-            index = end.same_hash if _TOP[self._width] * _BOTTOM * _BLOCK < 1 << 8 * self._width else 0
+        is_hashed = _TOP[self._width] * _BOTTOM * _BLOCK < 1 << 8 * self._width
+        index = int.from_bytes(read(self._top + slot * self._width, self._width), "little")
+        chain: dict[int, int] = {}
+        for _ in range(_MAX_CHAIN if is_hashed else 1):
+            if not index:
+                break
+            end = layout.unpack(read(index + _BOTTOM * self._width, layout.size).ljust(layout.size, b"\0"))
+            chain.setdefault(end.key, index)
+            index = end.same_hash
         return chain
-
-    def _word(self, address: int) -> int:
-        return int.from_bytes(self._view.read_some(address, self._width), "little")
