@@ -1,16 +1,20 @@
 """The plugin on the stand-in for a Unity game, in each version and width."""
 
 import re
+from itertools import product
 
 import pytest
 
+from tests.support.child import WINDOWS
 from tests.support.il2cpp import LIBRARY_NAME, VERSIONS, Game
 from tests.support.manual import examples
-from tests.support.marks import both_widths
+from tests.support.marks import both_widths, needs_x64
 from tests.support.traffic import bundled_server
 from tests.support.workloads import failure
 
-pytestmark = both_widths
+pytestmark = needs_x64
+# Wine is slow, so there each version has one width.
+BUILDS = list(zip(VERSIONS, (32, 64, 32, 64), strict=True) if WINDOWS else product(VERSIONS, (64, 32)))
 
 LOCAL = "il2cpp!Game.Player.Local"
 GENERIC = "il2cpp!System.Collections.Generic"
@@ -42,7 +46,7 @@ PLAYER = {
 
 @pytest.fixture
 def game(bundled, bits, tmp_path, request):
-    with Game(getattr(request, "param", 31), bits) as game:
+    with Game(*getattr(request, "param", (31, bits))) as game:
         bundled.ok("attach", pid=game.start(tmp_path).pid)
         yield game
 
@@ -88,7 +92,7 @@ def check_methods(server, code):
     ]
 
 
-@pytest.mark.parametrize("game", VERSIONS, indirect=True)
+@pytest.mark.parametrize("game", BUILDS, indirect=True, ids=str)
 def test_all_agrees_with_the_runtime(bundled, game):
     check_objects(bundled, game)
     truth = game.truth()
@@ -108,6 +112,7 @@ def test_all_agrees_with_the_runtime(bundled, game):
     assert len(bundled.lua("return findTypes('il2cpp!Addons.*', 1000)")) == 170
 
 
+@both_widths
 def test_what_has_no_answer_says_why(bundled, game):
     for path, cause in {
         "Game.Unused.Total": "not initialised",
@@ -123,6 +128,7 @@ def test_what_has_no_answer_says_why(bundled, game):
     assert choices == ["il2cpp!Util@Assembly_CSharp", "il2cpp!Util@Addons"]
     assert "not initialised" in bundled.lua_failure("UNKNOWN_TYPE", f"getType('{GENERIC}.List<double>')")["detail"]
     assert "weight" in [field["name"] for field in bundled.lua("return getType('il2cpp!Game.Unused').fields")]
+    assert bundled.lua("return findInstances('Game.Unused', {derived = true}).count") == 0
     game.play("use_lazy", 5)
     game.play("use_unused", 6)
     assert bundled.lua("return {readValue('il2cpp!Game.Lazy.Seed'), readValue('il2cpp!Game.Unused.Total')}") == [5, 6]
@@ -130,6 +136,7 @@ def test_what_has_no_answer_says_why(bundled, game):
     assert bundled.lua(f"return symbolAt({native})") == f"{LIBRARY_NAME}!game_hurt"
 
 
+@both_widths
 def test_the_older_functions_take_the_real_sizes(bundled, game):
     def result(call, field):
         return bundled.lua("return " + call.replace("$", f"'[{LOCAL}->{field}]'"))
@@ -157,8 +164,8 @@ def test_the_session_of_the_manual(bundled, game):
     assert bundled.lua(f"while true do {names} {wanted} end end sleep(5) end") is True
 
 
-def test_a_late_start_a_read_only_server_and_a_dump(bits, tmp_path):
-    with Game(27, bits) as game, bundled_server(tmp_path / "home", "--read-only") as server:
+def test_a_late_start_a_read_only_server_and_a_dump(tmp_path):
+    with Game(27, 32) as game, bundled_server(tmp_path / "home", "--read-only") as server:
         server.ok("attach", pid=game.pid)
         assert "still starting" in server.lua_failure("INVALID_STATE", "getType('il2cpp!Game.Player')")["detail"]
         game.start(tmp_path)

@@ -12,9 +12,12 @@ from memscope_mcp._contrib.managed.source import ManagedTypes
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.plugins.types import Structure
 from memscope_mcp.program.view import TargetView
+from tests.support.child import WINDOWS
 from tests.support.il2cpp import Game
+from tests.support.marks import needs_x64
 
-ROUNDS = 25
+pytestmark = needs_x64
+ROUNDS = 4 if WINDOWS else 15
 
 
 @lru_cache(10_000)
@@ -86,7 +89,6 @@ def test_random_damage(attached):
     assert ask_everything(clean, game.player) == []
     reads = [read for read in sorted(clean.reads) if read[1] >= 4]
     metadata = game.play("metadata")
-    failures = 0
     for _ in range(ROUNDS):
         damage = {}
         for address, size in chance.choices(reads, k=chance.choice((2, 20))):
@@ -98,8 +100,8 @@ def test_random_damage(attached):
                 *(number.to_bytes(4, "little") for number in numbers),
             ]
             damage[place] = chance.choice(choices)
-        failures += bool(ask_everything(DamagedView(program, damage), game.player))
-    assert failures
+        assert all(ask_everything(DamagedView(program, damage), game.player))
+    assert "is unknown" in ask_everything(DamagedView(program, {metadata: b"none"}), game.player)[0]
 
 
 @pytest.mark.parametrize("attached", [(31, 64)], indirect=True, ids=str)

@@ -109,31 +109,44 @@ class Classes:
             return 0
         return slot.at(self._view.read, made)
 
+    def instance_size(self, found: ManagedClass) -> int | None:
+        """Return None for a class without a layout. That of a plain class is known without reading its fields."""
+        shape = self.shape_of(found)
+        if not self._is_plain(shape):
+            layout = self.layout(found)
+            return layout.size if layout else None
+        return self._declared_size(shape)
+
+    def _declared_size(self, shape: Shape) -> int:
+        place = self.shapes.entry(self.build.registration.sizes, shape.number)
+        if (size := int.from_bytes(self.shapes.read(place, 4), "little")) > _MAX_OBJECT:
+            raise damaged(f"{self.shapes.full_name(shape)} would have {size} bytes")
+        return max(size, 2 * self._view.pointer_size)  # an interface has none
+
     def layout(self, found: ManagedClass) -> Layout | None:
         shape, header = self.shape_of(found), 2 * self._view.pointer_size
         if shape.is_array:
             return Layout(2 * header, ())
-        if shape.element != Element.CLASS:
-            return None
-        if shape.parts:
-            return self._instance_layout(found, shape)
-        if self._metadata.definitions[shape.number].generic_container != NONE:
-            return None
-        layout = self._declared_layout(shape)
+        if not self._is_plain(shape):
+            return self._instance_layout(found, shape) if shape.element == Element.CLASS and shape.parts else None
+        layout = Layout(self._declared_size(shape), self._declared_fields(shape))
         if not _is_sound(layout, header):
             raise damaged(f"the fields of {found.name} do not lie within its {layout.size} bytes")
         return layout
 
-    def _declared_layout(self, shape: Shape) -> Layout:
-        view, tables = self._view, self.build.registration
+    def _is_plain(self, shape: Shape) -> bool:
+        """Return whether it is a class or a struct that is not generic."""
+        is_definition = shape.element == Element.CLASS and not shape.parts
+        return is_definition and self._metadata.definitions[shape.number].generic_container == NONE
+
+    def _declared_fields(self, shape: Shape) -> list[ManagedField]:
         definition = self._metadata.definitions[shape.number]
-        offsets = self.shapes.entry(tables.offset_lists, shape.number)
-        data = view.read(offsets, 4 * definition.field_count) if offsets else bytes(4 * definition.field_count)
+        offsets = self.shapes.entry(self.build.registration.offset_lists, shape.number)
+        data = self.shapes.read(offsets, 4 * definition.field_count) if offsets else bytes(4 * definition.field_count)
         fields = []
         for index, offset in enumerate(memoryview(data).cast("i"), definition.first_field):
             fields.append(self._field(index, self.shapes.of_index(self._metadata.fields[index].type), offset))
-        size = view.number(self.shapes.entry(tables.sizes, shape.number), 4)
-        return Layout(max(size, 2 * view.pointer_size), fields)  # an interface's is 0
+        return fields
 
     def _instance_layout(self, found: ManagedClass, shape: Shape) -> Layout | None:
         """The runtime fills a generic class's FieldInfos bit by bit, so they count only once they all make sense."""

@@ -93,7 +93,10 @@ class BuildFinder:
         if not (class_table := data.table_with(indices, start)):
             raise self._refusal("it has no table of classes with Object and String in their places")
         self._check_sizes(registration, indices)
-        itself = max(offset for offset, word in self._words_of(root) if word == root)
+        own = ({offset for offset, word in self._words_of(made) if word == made} for made in (root, string))
+        itself = max(set.intersection(*own), default=self._slots.element_class.offset)
+        if itself == self._slots.element_class.offset:
+            raise self._refusal("its classes have no pointers to themselves")
         fields = self._fields_offset(string)
         return Build(
             self._module, self._slots, own_type, itself, fields, metadata, registration, class_table, root, string

@@ -165,7 +165,7 @@ class Readers:
                     yield key, value
 
     def _field(self, value: Any, type_name: str) -> Any:
-        if type_name != "string":
+        if type_name != "string" or isinstance(value, float):
             return value
         try:
             return self.string(value) if value else None

@@ -42,32 +42,38 @@ class Il2Cpp(Runtime):
     def required_library(self) -> Library:
         if library := self.library():
             return library
-        raise MemscopeError(Code.MODULE_NOT_FOUND, "The program has not loaded IL2CPP's library, GameAssembly.")
+        raise MemscopeError(Code.NOT_FOUND, "The program has not loaded IL2CPP's library, GameAssembly.")
 
     def known(self) -> Classes:
         return self.required_library().classes.result()
 
+    def known_if_ready(self) -> Classes | None:
+        """For questions that may be about the program's native objects, which must not fail for IL2CPP's sake."""
+        try:
+            return self.known() if self.library() else None
+        except MemscopeError:
+            return None
+
     def classes(self) -> Sequence[ManagedClass]:
-        return self.known().all() if self.library() else ()
+        return self.known().all()
 
     def class_at(self, address: int) -> ManagedClass:
         return self.known().numbered(address)
 
     def class_of_object(self, address: int) -> ManagedClass | None:
-        if not (library := self.library()) or address % (2 * self.pointer_size):
+        if address % (2 * self.pointer_size) or not (classes := self.known_if_ready()):
             return None
-        try:
-            classes = library.classes.result()
-        except MemscopeError:
-            return None  # the program's native objects must not fail for it
         found = classes.of_made(int.from_bytes(self.view.read_some(address, self.pointer_size), "little"))
         try:
-            return found if found and library.heap.result().starts_object(address) else None
+            return found if found and self.required_library().heap.result().starts_object(address) else None
         except MemscopeError:
-            return found
+            return found  # with a heap that is not understood, the first word has to do
 
     def layout_of(self, found: ManagedClass) -> Layout | None:
         return self.known().layout(found)
+
+    def instance_size(self, found: ManagedClass) -> int | None:
+        return self.known().instance_size(found)
 
     def static_data(self, found: ManagedClass) -> Mapping[int, int]:
         address = self.known().static_data(found)

@@ -91,7 +91,7 @@ class Shapes:
     def generic(self, address: int, depth: int = 0) -> Shape:
         """Return the shape of an Il2CppGenericClass."""
         layout = layout_of(GenericClass, self._view.arch)
-        record = layout.unpack(self._read(address, layout.size))
+        record = layout.unpack(self.read(address, layout.size))
         if self._metadata.version == 24:
             definition = record.definition & 0xFFFFFFFF
         else:
@@ -102,7 +102,7 @@ class Shapes:
 
     def arguments(self, address: int, depth: int = 0) -> tuple[Shape, ...]:
         layout = layout_of(ArgumentList, self._view.arch)
-        count, types = layout.unpack(self._read(address, layout.size))
+        count, types = layout.unpack(self.read(address, layout.size))
         if not 0 < count <= _MAX_ARGUMENTS:
             raise damaged(f"a generic class has {count} arguments")
         return tuple(self.at(self.entry(types, number), depth) for number in range(count))
@@ -117,7 +117,15 @@ class Shapes:
     def entry(self, table: int, index: int) -> int:
         """Return a pointer from one of the library's tables."""
         width = self._view.pointer_size
-        return int.from_bytes(self._read(table + index * width, width), "little")
+        return int.from_bytes(self.read(table + index * width, width), "little")
+
+    def read(self, address: int, size: int) -> bytes:
+        """Read exactly `size` bytes, and remember those of the library."""
+        if self._module.base <= address < self._module.end_exclusive:
+            data = self._read_library(address, size)
+            if len(data) == size:
+                return data
+        return self._view.read(address, size)
 
     def element_of(self, shape: Shape) -> int:
         """Return the element that stands for a shape in a `Signature`."""
@@ -172,7 +180,7 @@ class Shapes:
         if element == Element.SZARRAY:
             return Shape(element, 1, (self.at(data, depth),))
         if element == Element.ARRAY:
-            rank = self._read(data + self._view.pointer_size, 1)[0]
+            rank = self.read(data + self._view.pointer_size, 1)[0]
             return Shape(element, rank, (self.at(self.entry(data, 0), depth),))
         if element == Element.PTR:
             return Shape(element, 0, (self.at(data, depth),))
@@ -199,11 +207,4 @@ class Shapes:
 
     def _type(self, address: int) -> TypeRecord:
         layout = layout_of(TypeRecord, self._view.arch)
-        return layout.unpack(self._read(address, layout.size))
-
-    def _read(self, address: int, size: int) -> bytes:
-        if self._module.base <= address < self._module.end_exclusive:
-            data = self._read_library(address, size)
-            if len(data) == size:
-                return data
-        return self._view.read(address, size)
+        return layout.unpack(self.read(address, layout.size))

@@ -56,13 +56,15 @@ class Instances(InstanceSource):
         self._types = types
 
     def first_words(self, fits: Callable[[str], bool], *, derived: bool) -> Mapping[int, str] | None:
-        classes = self._runtime.classes()
+        if not (known := self._runtime.known_if_ready()):
+            return None
+        classes = known.all()
         wanted = {found for found in classes if fits(found.name)}
         if not wanted:
             return None
         if derived:
             wanted |= {found for found in classes if not wanted.isdisjoint(self._types.lineage(found))}
-        known, names = self._runtime.known(), self._types.class_names()
+        names = self._types.class_names()
         return {made: names.unique(found) for found in wanted if (made := known.made(found))}
 
     def places(self) -> Sequence[Span]:
