@@ -9,6 +9,7 @@ import numpy as np
 from memscope_mcp.analysis.instances import ObjectSet, holders
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.program.collectors import steadily
 from memscope_mcp.program.instance_source import InstanceSource
 from memscope_mcp.program.program import Program
 from memscope_mcp.scanning.engine import Workers
@@ -36,7 +37,7 @@ class AddedInstanceSearch:
         for source in list(sources.values()):
             classes = source.first_words(partial(_fits, pattern), derived=derived)
             if classes is not None:
-                found, status = self._search(source, classes)
+                found, status = steadily(self._program, partial(self._search, source, classes))
                 return ObjectSet(f"objects of {name}", storage.keep(found), classes, {}, status)
         if label:
             types = self._program.types.catalog.added.get(label.casefold())
@@ -54,7 +55,10 @@ class AddedInstanceSearch:
         parts = words.map(partial(holders, np.array(sorted(classes), words.dtype)))
         hits = np.concatenate([np.empty(0, np.int64), *parts]).reshape(-1, 2)
         live = np.fromiter(source.live(hits[:, 0]), np.int64)
-        return hits[np.isin(hits[:, 0], live)].reshape(-1), words.status
+        status = words.status
+        if self._program.dump and source.epoch() is None:  # objects may be in two places, or marked in their headers
+            status = status._replace(read_gaps_detected=True)
+        return hits[np.isin(hits[:, 0], live)].reshape(-1), status
 
 
 def _fits(pattern: str, name: str) -> bool:

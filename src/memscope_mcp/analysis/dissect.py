@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.analysis.pointers import LARGEST_COUNT, Destination, Leads, Pointers, is_ordinary
 from memscope_mcp.analysis.text import text_at_start
+from memscope_mcp.errors import MemscopeError
 from memscope_mcp.program.pages import absence
 from memscope_mcp.program.program import Program
 from memscope_mcp.values.types import CSTRING, FLOAT, U32STRING, UINT64, WSTRING, byte_string, scalar
@@ -148,6 +150,14 @@ def dissect(program: Program, address: int, data: bytes, names: "FieldNames") ->
     return rows
 
 
+def managed_class(program: Program, address: int) -> str | None:
+    """Return the class of the object at an address, if a runtime's plugin knows one."""
+    with suppress(MemscopeError):
+        if program.instance_sources and (found := program.types.catalog.type_of_object(address)):
+            return found.name
+    return None
+
+
 def class_note(destination: Destination) -> str | None:
     """Return the words for a vtable or for an object that has one, or None for any other destination."""
     if not (vtable := destination.vtable):
@@ -159,6 +169,8 @@ def class_note(destination: Destination) -> str | None:
 
 def _pointer_note(program: Program, pointer: int, destination: Destination, own_bytes: range) -> str:
     content = class_note(destination)
+    if not content and (managed := managed_class(program, pointer)):
+        return f"-> {managed}"
     if content and destination.kind is Leads.VTABLE:
         return content
     if pointer in own_bytes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from memscope_mcp.address import hex_address
-from memscope_mcp.analysis.dissect import TEXT_PREFIXES, Dissector, Field, class_note
+from memscope_mcp.analysis.dissect import TEXT_PREFIXES, Dissector, Field, class_note, managed_class
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.program.pages import absence
 from memscope_mcp.program.program import Program
@@ -130,6 +130,8 @@ class SlotDump:
         place = self._program.modules.describe(pointer)
         if lacking := absence(self._program.memory, pointer):
             return _Guess("POINTER", f"-> {place} ({lacking})", 0.6)
+        if name := managed_class(self._program, pointer):
+            return _Guess("POINTER", f"-> {place} ({name})", 0.95)
         destination = self._pointers.destination(pointer)
         if text := destination.text:
             is_whole = text.is_terminated and len(text.value) <= _LONGEST_TEXT

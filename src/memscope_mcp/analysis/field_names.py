@@ -9,6 +9,7 @@ from typing import NamedTuple
 from memscope_mcp.analysis.dissect import Field, with_fewest_digits
 from memscope_mcp.analysis.enclosing import words_down_from
 from memscope_mcp.errors import MemscopeError
+from memscope_mcp.program.collectors import can_move, resident_at
 from memscope_mcp.program.program import Program
 from memscope_mcp.program.types.addresses import locate
 from memscope_mcp.program.types.real_classes import classes_of, vtable_named_by
@@ -115,7 +116,9 @@ class FieldNames:
         """Yield them by rising address. Of two that overlap, the later is a member or has taken over the memory."""
         for place, word in reversed(list(words_down_from(self._program, address + size - 1, size + _REACH))):
             vtable = vtable_named_by(self._program, word) if word else None
-            if vtable and len(classes := classes_of(self._program, vtable)) == 1:
+            if word and not vtable and (added := self._program.types.catalog.type_of_object(place)):
+                yield Part(name_of(added), place, size_of(added), added)
+            elif vtable and len(classes := classes_of(self._program, vtable)) == 1:
                 yield Part(classes[0].name, place - vtable.offset, classes[0].size, classes[0])
 
     def _variables(self, address: int, size: int) -> Iterator[Part]:
@@ -155,6 +158,20 @@ class FieldNames:
             if address < wanted.stop and wanted.start < address + (size := span_of(field)) and size:
                 is_alone = whole.is_alone and not field.bits and not field.in_union
                 yield Part(f"{whole.name}.{field.name}", address, size, field.type, is_alone)
+
+
+def managed_object_around(program: Program, address: int, reach: int) -> Part | None:
+    """Return the object that an address lies in, if a plugin's source of types knows one that starts within reach."""
+    catalog = program.types.catalog
+    if resident := resident_at(program, address):
+        found = catalog.type_of_object(resident.start)
+        return Part(name_of(found), resident.start, resident.size, found) if found else None
+    if not catalog.added or can_move(program, address):
+        return None
+    for place, word in words_down_from(program, address, reach):
+        if word and (found := catalog.type_of_object(place)):
+            return Part(name_of(found), place, size_of(found), found) if address < place + size_of(found) else None
+    return None
 
 
 def _is_plain_bytes(found: Type) -> bool:

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from memscope_mcp.address import ReadPointer, Reference, Step, hex_address, resolve
+from memscope_mcp.address import hex_address, resolve
 from memscope_mcp.changes.change import Kind, with_bits
 from memscope_mcp.changes.lifetime import Lifetime, VtableFinder
 from memscope_mcp.changes.origin import origin_of
 from memscope_mcp.changes.writer import Writer
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.program.collectors import Tenancy
 from memscope_mcp.program.program import Program
+from memscope_mcp.program.trail import Trail
 from memscope_mcp.target.memory import read_prefix
 from memscope_mcp.target.spans import Span
 
-_PLACES_KEPT = 1024
+PLACES_KEPT = 1024
 _ATTEMPTS = 3
 
 
@@ -22,35 +24,9 @@ _ATTEMPTS = 3
 class Place:
     """Where a freeze has led."""
 
-    lifetime: Lifetime
+    lifetime: Lifetime | Tenancy
     change_id: int = 0  # of the journal's last record of this freeze here
     seen: int = 0  # the journal's newest id at the last visit
-
-
-class _Trail:
-    """Resolves an address, and notes where it read each pointer on the way."""
-
-    def __init__(self, program: Program, *, is_bit_field: bool) -> None:
-        self.pointers: list[int] = []
-        self.shape: object = None  # of the value, if the address is a saved name
-        self._is_bit_field = is_bit_field
-        self._program = program
-        self.module_base = program.module_base
-        self.module_names = program.module_names
-        self.find_symbol = program.find_symbol
-        self.has_added_source = program.has_added_source
-
-    def typed_address(self, steps: list[Step], read_pointer: ReadPointer) -> int:
-        from memscope_mcp.program.types.addresses import Walk
-
-        place = Walk(self._program, read_pointer).take(steps)
-        if isinstance(steps[-1], Reference) and place.type:
-            self.shape = (place.type.name, place.bit_offset, place.bits)
-        return place.address if self._is_bit_field else place.whole_address()
-
-    def read_pointer(self, address: int) -> int:
-        self.pointers.append(address)
-        return self._program.read_pointer(address)
 
 
 @dataclass(eq=False)
@@ -111,16 +87,20 @@ class Freeze:
 
     def locate(self, program: Program) -> int:
         """Return where the expression leads now."""
-        return resolve(self.expression, _Trail(program, is_bit_field=bool(self.mask)))
+        return resolve(self.expression, Trail(program, is_bit_field=bool(self.mask)))
+
+    def _resolve(self, trail: Trail) -> int:
+        address = resolve(self.expression, trail)
+        self._shape = self._shape or trail.shape
+        if trail.shape != self._shape:
+            raise MemscopeError(Code.INVALID_STATE, f"{self.path} has been given another type. Freeze it again.")
+        return address
 
     def _follow_path(self, program: Program) -> int | None:
         """Return where the expression leads, or None if that is through an object that has gone."""
-        trail = _Trail(program, is_bit_field=bool(self.mask))
+        trail = Trail(program, is_bit_field=bool(self.mask))
         try:
-            address = resolve(self.expression, trail)
-            self._shape = self._shape or trail.shape
-            if trail.shape != self._shape:
-                raise MemscopeError(Code.INVALID_STATE, f"{self.path} has been given another type. Freeze it again.")
+            address = self._resolve(trail)
         except MemscopeError:
             if not self._holders_are_alive(program, trail.pointers):
                 return None
@@ -153,10 +133,10 @@ class Freeze:
             is_pointer = self.type_name == program.types.pointer.name
             place = Place(Lifetime(program, span, self.find_vtable, None if is_pointer else self.data))
         self.places[address] = place
-        if len(self.places) > _PLACES_KEPT:
+        if len(self.places) > PLACES_KEPT:
             del self.places[next(iter(self.places))]
 
-    def _is_alive(self, lifetime: Lifetime, address: int) -> bool:
+    def _is_alive(self, lifetime: Lifetime | Tenancy, address: int) -> bool:
         is_alive = lifetime.is_alive()
         if lifetime.ending and not self.stopped:
             self.stopped = f"The value was at {hex_address(address)}, and {lifetime.ending}."
@@ -190,7 +170,7 @@ class Freeze:
                 journal.forget(change)
         return place.change_id == change.id
 
-    def _write(self, writer: Writer, address: int, lifetime: Lifetime) -> bytes | None:
+    def _write(self, writer: Writer, address: int, lifetime: Lifetime | Tenancy) -> bytes | None:
         """Write the value, and return the bytes that it replaced, or None if the object is not there.
 
         Nothing can check and write in one step. So all that is slow comes first, and the last thing before the write

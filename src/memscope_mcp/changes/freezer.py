@@ -17,6 +17,7 @@ from memscope_mcp.program.program import as_invalid_address
 if TYPE_CHECKING:
     from memscope_mcp.changes.freeze import Freeze
     from memscope_mcp.changes.lifetime import Lifetime
+    from memscope_mcp.program.collectors import Tenancy
 
 MAX_FREEZES = 256
 _PERIOD_SECONDS = 0.01
@@ -30,7 +31,7 @@ class Freezer:
 
     def __init__(self) -> None:
         self.freezes: list[Freeze] = []
-        self._lifetimes: OrderedDict[int, Lifetime] = OrderedDict()  # by change, also after its freeze has ended
+        self._lifetimes: OrderedDict[int, Lifetime | Tenancy] = OrderedDict()  # by change; they outlast freezes
         self._telling = threading.Lock()
         self._lock = threading.Lock()
         self._is_running = False

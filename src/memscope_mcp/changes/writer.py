@@ -35,6 +35,11 @@ class Writer:
         """
         write = self._control.overwrite if forced else self._control.write
         regions = self.check_writable(address, len(data), code_too=code_too, forced=forced)
+        if self.program.instance_sources:
+            from memscope_mcp.changes.managed_writes import check_managed_write
+            from memscope_mcp.program.collectors import resident_at
+
+            check_managed_write(self.program, address, data, resident_at(self.program, address))
         with self.journal.writing:
             old = read_prefix(self._memory, address, len(data))
             change = None

@@ -6,6 +6,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.functions.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Integer, Value, to_integer
+from memscope_mcp.program.runtimes import advice_on, runtime_of
 from memscope_mcp.session.lease import Lease
 from memscope_mcp.target.process import no_such_process
 
@@ -24,7 +25,7 @@ class Attaching(Functions):
         """Makes a process the target of the whole server, and returns {pid, name, module_count}. A failure keeps the
         old target."""
         if isinstance(name_or_pid, bytes):
-            return attached_process(self.session.attach(name_or_pid.decode(errors="replace"), pid))
+            return self._arrived(self.session.attach(name_or_pid.decode(errors="replace"), pid))
         return self.open_process(to_integer(name_or_pid))
 
     @lua_function("openProcess", fails=Fails.NIL, example="openProcess(1234).pid --> 1234")
@@ -32,7 +33,7 @@ class Attaching(Functions):
         """The same as attach(pid)."""
         if not pid:
             raise no_such_process(pid)
-        return attached_process(self.session.attach(None, pid))
+        return self._arrived(self.session.attach(None, pid))
 
     @lua_function("detach", fails=Fails.FALSE, example="detach() --> true")
     def detach(self) -> bool:
@@ -50,3 +51,8 @@ class Attaching(Functions):
     def attached(self) -> dict[str, Any]:
         """{pid, name, module_count} of the target."""
         return attached_process(self.session.lease())
+
+    def _arrived(self, lease: Lease) -> dict[str, Any]:
+        if advice := advice_on(runtime_of(lease.program.modules), self.parts.extension_names()):
+            self.engine.run.note(advice)
+        return attached_process(lease)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from memscope_mcp.address import hex_address
@@ -10,6 +11,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.functions.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import NOT_NIL, Data, Text, Value, argument, to_address, to_place
+from memscope_mcp.program.program import Program
 from memscope_mcp.values.encode import encode
 from memscope_mcp.values.types import UINT64, Composite, Scalar, ValueType
 
@@ -40,33 +42,18 @@ class Freezes(Functions):
         text is resolved afresh each time, so a pointer path follows its object, and waits while it is broken. It stops
         when it sees that the object has been freed, or moved by a garbage collector, and the next reply says so. A note
         says if the memory is of a kind where that cannot be seen."""
-        from memscope_mcp.analysis.enclosing import vtable_field_around
-        from memscope_mcp.changes.freeze import Freeze
+        from memscope_mcp.changes.managed_freeze import ManagedFreeze
+        from memscope_mcp.program.collectors import steadily
 
         if value is None and type is not None and self._is_the_value(address, type):  # as in writeValue(address, value)
             type, value = None, argument("value", Data, type, self.engine.interpreter)
         expression = to_place(address, self.engine.interpreter)
         expression = expression.strip() if isinstance(expression, str) else expression
-        place, found = self._object_at(expression, type)
         with self._paused() as freezer, self.session.changing() as writer:
-            value_type, mask = found.type, b""
-            if found.bits or not isinstance(value_type, ValueType):
-                from memscope_mcp.changes.objects import frozen_bytes
-
-                offset, data, value, value_type, mask = frozen_bytes(writer.program, found, value)
-                if offset:
-                    expression = place + offset if isinstance(expression, int) else f"({expression})+0n{offset}"
-            elif value is None:
-                if not isinstance(value_type, Scalar | Composite):
-                    raise MemscopeError(Code.INVALID_ARGUMENT, f"Freezing a {value_type.name} needs a value.")
-                data = writer.program.read(place, value_type.size)
-                value = value_type.as_json(value_type.unpack(data))
-            else:
-                is_word = isinstance(value_type, Scalar) and value_type.bounds == UINT64.bounds
-                unsigned = value + (1 << 64) if is_word and isinstance(value, int) and value < 0 else value
-                data = encode(value_type, unsigned, writer.program.resolve)
-            freeze = Freeze(expression, value_type.name, value, data, vtable_field_around, mask)
+            freeze = steadily(writer.program, partial(self._freeze_of, writer.program, expression, type, value))
             freezer.add(writer, freeze)
+            if isinstance(freeze, ManagedFreeze):
+                return True
             if freeze.place and not freeze.place.lifetime.is_static and not freeze.place.lifetime.signs:
                 self.engine.run.note(_UNWATCHED)
             elif freeze.place and freeze.place.lifetime.is_collected:
@@ -107,6 +94,31 @@ class Freezes(Functions):
                 }
                 for row in freezer.freezes
             ]
+
+    def _freeze_of(self, program: Program, expression: str | int, name: Any, value: Any) -> "Freeze":
+        from memscope_mcp.analysis.enclosing import vtable_field_around
+        from memscope_mcp.changes.freeze import Freeze
+        from memscope_mcp.changes.managed_freeze import ManagedFreeze, is_managed
+
+        place, found = self._object_at(expression, name)
+        kind = ManagedFreeze if is_managed(program, expression) else Freeze
+        value_type, mask = found.type, b""
+        if found.bits or not isinstance(value_type, ValueType):
+            from memscope_mcp.changes.objects import frozen_bytes
+
+            offset, data, value, value_type, mask = frozen_bytes(program, found, value)
+            if offset:
+                expression = place + offset if isinstance(expression, int) else f"({expression})+0n{offset}"
+        elif value is None:
+            if not isinstance(value_type, Scalar | Composite):
+                raise MemscopeError(Code.INVALID_ARGUMENT, f"Freezing a {value_type.name} needs a value.")
+            data = program.read(place, value_type.size)
+            value = value_type.as_json(value_type.unpack(data))
+        else:
+            is_word = isinstance(value_type, Scalar) and value_type.bounds == UINT64.bounds
+            unsigned = value + (1 << 64) if is_word and isinstance(value, int) and value < 0 else value
+            data = encode(value_type, unsigned, program.resolve)
+        return kind(expression, value_type.name, value, data, vtable_field_around, mask)
 
     def _is_the_value(self, address: Any, second: Any) -> bool:
         """Return whether the last of two arguments is no type. Text can be the value only for a saved name."""

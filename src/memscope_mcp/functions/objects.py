@@ -1,6 +1,6 @@
-"""C++ objects and their fields."""
+"""Objects of C++ and of managed runtimes, and their fields."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError, quoted
@@ -9,7 +9,11 @@ from memscope_mcp.functions.making_sets import SetFunctions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Integer, Options, Place, Text, located
 from memscope_mcp.program.pages import lacks
+from memscope_mcp.program.program import Program
 from memscope_mcp.target.memory import READABLE, read_prefix
+
+if TYPE_CHECKING:
+    from memscope_mcp.analysis.field_names import Part
 
 _MOST_BYTES = 0x10000
 _OTHERS = 4
@@ -22,11 +26,20 @@ def _size(name: str, size: int, least: int) -> int:
     return size
 
 
+def _managed_row(program: Program, address: int, found: "Part") -> dict[str, Any]:
+    from memscope_mcp.program.types.real_classes import bases_of
+    from memscope_mcp.values.model import Structure
+
+    bases = [base.name for base, _ in bases_of(program, found.type, None)] if isinstance(found.type, Structure) else []
+    row = {"address": found.address, "offset": address - found.address, "class": found.name, "bases": bases}
+    return row | {"vtable": program.read_pointer(found.address), "others": []}
+
+
 class Objects(SetFunctions):
     @lua_function("getClassName", fails=Fails.ERROR_TABLE, example=f'{_ENEMY}getClassName(enemy) --> "game::Enemy"')
     def class_name(self, address: Address) -> str:
         """The C++ class of the object that starts at an address, or has a base there, from MSVC's or the Itanium ABI's
-        RTTI."""
+        RTTI. With a runtime's plugin, also a managed object's."""
         from memscope_mcp.program.rtti import NO_CLASS, Rtti
         from memscope_mcp.values.model import name_of
 
@@ -50,11 +63,15 @@ class Objects(SetFunctions):
         """The nearest C++ object that starts at or before an address: {address, offset, class, bases, vtable, others}.
         RTTI has no sizes, so it may be a member or a neighbour of the one that you want; others has the next four."""
         from memscope_mcp.analysis.enclosing import words_down_from
+        from memscope_mcp.analysis.field_names import managed_object_around
+        from memscope_mcp.program.collectors import steadily
         from memscope_mcp.program.rtti import NO_CLASS, Rtti
 
         reach = _size("max_offset", max_offset, 0)
         with self.session.reading() as program:
             program.read(address, 1)
+            if managed := steadily(program, lambda: managed_object_around(program, address, reach)):
+                return _managed_row(program, address, managed)
             rtti = Rtti(program)
             found: dict[int, dict[str, Any]] = {}
             for slot, table in words_down_from(program, address, reach):
@@ -83,7 +100,8 @@ class Objects(SetFunctions):
         """A class's objects in writable memory, as {set, count, sample, status} with rows {address, at, class}. The
         name may lack its namespaces, or have * and ?; one that fits no class is an error with the nearest names.
         options: derived (true adds subclasses), timeout_ms. A freed object that was not overwritten is found too, and
-        so is a mere copy of its first word, above all on_stack."""
+        so is a mere copy of its first word, above all on_stack. A runtime's plugin adds its classes, as in
+        "mono!Game.Player", and leaves out the objects that it can tell are dead."""
         from memscope_mcp.analysis.added_instances import AddedInstanceSearch
         from memscope_mcp.analysis.instances import InstanceSearch
 

@@ -1,5 +1,6 @@
 """Typed reads."""
 
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -36,6 +37,17 @@ class Reads(Functions):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._readers: WeakKeyDictionary[Run, ObjectReader] = WeakKeyDictionary()
+
+    def around_call(self, name: str, given: Sequence[Any], read: Callable[[], Any]) -> Any:
+        """Read again if a garbage collection has overtaken a read of several steps."""
+        lease = self.session.current
+        if not lease or not lease.program.instance_sources or not given:
+            return read()
+        if isinstance(given[0], int) and (name != "readValue" or _is_builtin(given[1:2])):
+            return read()
+        from memscope_mcp.program.collectors import steadily
+
+        return steadily(lease.program, read)
 
     @lua_function("readValue", fails=Fails.ERROR_TABLE, example='readValue(player, "uint16_be", 2) --> {0xDB02, 0}')
     def value(self, address: Value, type: Value = None, count: Value = None, options: Options = None) -> Any:
@@ -304,3 +316,7 @@ def _refuse_mixed_bases(fields: list[Any]) -> None:
             if parse_offset(offset) is not None:
                 offsets.append(offset)
     parse_offsets(offsets)
+
+
+def _is_builtin(names: Sequence[Any]) -> bool:
+    return any(isinstance(name, bytes) and name.decode(errors="replace") in TYPES for name in names)

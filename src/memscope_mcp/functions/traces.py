@@ -13,6 +13,7 @@ from memscope_mcp.values.types import Scalar, scalar
 
 if TYPE_CHECKING:
     from memscope_mcp.tracing.arguments import TracedType
+    from memscope_mcp.tracing.following import Following
 
 _TRACE = 'local id = traceFunction("game.exe!add_numbers", {args = {"int32", "int32"}, ret = "int32"})\n'
 
@@ -50,8 +51,10 @@ class TracesAndWatches(EventFunctions):
         address a multiple of it; by default it is 4, or the type of a field that the address names. Four can be armed.
         options: stack = N gives each row its callers, up to 64; there is then a row for each instruction and stack."""
         from memscope_mcp.analysis.field_names import FieldNames
+        from memscope_mcp.program.collectors import steadily
 
-        start = located("address", address, self.engine.interpreter)
+        following = self._following(address)
+        start = following.address if following else located("address", address, self.engine.interpreter)
         callers = option_fields(options, "stack").integer("stack", 0, 0, MOST_CALLERS)
         if type(size) is int and size in (1, 2, 4, 8):
             size = "uint8" if size == 1 else f"int{8 * size}"
@@ -62,12 +65,15 @@ class TracesAndWatches(EventFunctions):
             program = instruments.installer.attachment.program
             kind = program.types.find(size) if isinstance(size, str) else None
             if size is None:
-                kind = _own_number(program, address)
+                kind = steadily(program, lambda: _own_number(program, address))
             if not isinstance(kind, Scalar):
                 detail = f"The processor watches 1, 2, 4 or 8 bytes, or a number's type, not {quoted(size)}."
                 raise MemscopeError(Code.INVALID_ARGUMENT, detail)
             name = FieldNames(program, address, start, kind.size).label(start, kind.size)
-            return instruments.watches.start(start, kind, reads=on == "access", callers=callers, name=name)
+            number = instruments.watches.start(start, kind, reads=on == "access", callers=callers, name=name)
+            if following:
+                instruments.watches.follow(number, following)
+            return number
 
     @lua_function(
         "readEvents",
@@ -89,7 +95,10 @@ class TracesAndWatches(EventFunctions):
             self.wait_for_rows(id, wait_ms / 1000)
         with self.parts.tracing.events() as instruments:
             if id in instruments.watches.by_id:
-                return instruments.watches.read(id, limit)
+                reply = instruments.watches.read(id, limit)
+                if reply.get("stopped"):
+                    self.engine.run.note(f"Watch {id} has stopped. {reply['stopped']}")
+                return reply
             events = instruments.traces.read(id, limit, self.most_bytes)
         self.report_incomplete(instruments, "readEvents", events["incomplete"])
         return events
@@ -100,6 +109,16 @@ class TracesAndWatches(EventFunctions):
         with self.parts.tracing.events() as instruments:
             (instruments.watches if id in instruments.watches.by_id else instruments.traces).stop(id)
         return True
+
+    def _following(self, address: int | str) -> "Following | None":
+        """Return what keeps track of a field in a heap whose objects move, or None for any other address."""
+        if not (lease := self.session.current) or not lease.program.instance_sources:
+            return None
+        from memscope_mcp.program.collectors import can_move, steadily
+        from memscope_mcp.tracing.following import Following
+
+        start = steadily(lease.program, lambda: located("address", address, self.engine.interpreter))
+        return Following(lease.program, address) if can_move(lease.program, start) else None
 
     def _described_type(self, name: str, offsets: tuple[int, ...]) -> "TracedType":
         from memscope_mcp.tracing.described import described_type

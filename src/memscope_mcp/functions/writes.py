@@ -1,6 +1,7 @@
 """Typed writes."""
 
 import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from memscope_mcp.changes.boundaries import check_plain_write
@@ -30,6 +31,16 @@ from memscope_mcp.values.types import ValueType, builtin_type
 
 
 class Writes(Functions):
+    def around_call(self, name: str, given: Sequence[Any], write: Callable[[], Any]) -> Any:
+        """Keep a garbage collector from moving the object between the reading of its address and the write."""
+        lease = self.session.current
+        if not lease or not lease.program.instance_sources or not name.startswith("write"):
+            return write()
+        from memscope_mcp.changes.managed_writes import write_beside_collectors
+
+        place = argument("address", Place, given[0], self.engine.interpreter)
+        return write_beside_collectors(lease.program, lease.attachment.writer.stop_threads, place, write)
+
     @lua_function("isWritableMemory", fails=Fails.FALSE, example="isWritableMemory(player) --> true")
     def is_writable(self, address: Address) -> bool:
         """Whether a write there would be allowed."""

@@ -71,6 +71,8 @@ class Interpreter:
         parameters, fails, state = declaration.parameters, declaration.fails, self.state
         required = sum(parameter.required for parameter in parameters)
         most = math.inf if parameters and parameters[-1].variadic else len(parameters)
+        # A group may need to repeat a call from the reading of its arguments on, or to stop the target for it.
+        around = getattr(getattr(function, "__self__", None), "around_call", None)
 
         def call(*given: Any) -> Any:
             if len(given) < required:
@@ -79,7 +81,10 @@ class Interpreter:
             if len(given) > most:
                 self._refuse_surplus(name, declaration, given)
             try:
-                result = function(*self._arguments(parameters, given))
+                if around:
+                    result = around(name, given, lambda: function(*self._arguments(parameters, given)))
+                else:
+                    result = function(*self._arguments(parameters, given))
             except MemscopeError as error:
                 if fails in (Fails.RAISES, Fails.NEVER) or self._must_stop():
                     raise

@@ -2,7 +2,7 @@
 
 from memscope_mcp.formats.records import I16, I32, I64, U8, U16, U32, U64, At, SignedWord, Word, layout_of
 from memscope_mcp.program.frame_source import FrameSource, StackFrame
-from memscope_mcp.program.instance_source import InstanceSource
+from memscope_mcp.program.instance_source import InstanceSource, Resident
 from memscope_mcp.program.names.added import NamedCode, NameSource
 from memscope_mcp.program.view import TargetView
 from memscope_mcp.target.memory import Region, cached
@@ -24,6 +24,7 @@ __all__ = [
     "NameSource",
     "NamedCode",
     "Region",
+    "Resident",
     "SignedWord",
     "Span",
     "StackFrame",

@@ -1,9 +1,18 @@
 """What a runtime tells `findInstances` about objects whose first word gives their class."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from memscope_mcp.target.spans import Span
+
+
+class Resident(NamedTuple):
+    """A live object."""
+
+    start: int
+    size: int
+    tenure: Hashable  # differs once another object may have taken its place
+    may_move_soon: bool = False  # so that a freeze must stop the threads to write to it
 
 
 class InstanceSource:
@@ -25,8 +34,16 @@ class InstanceSource:
         return list(hits)
 
     def epoch(self) -> int | None:
-        """Return a number that changes with each collection that can move objects, or None during one.
+        """Return a number that changes with each collection, or None during one.
 
-        A search that such a collection has overtaken is made again.
+        A read or a search that a collection has overtaken is made again.
         """
         return 0
+
+    def moves_objects_at(self, address: int) -> bool:
+        """Return whether an address lies in a heap whose objects the collector moves."""
+        return False
+
+    def object_around(self, address: int) -> Resident | None:
+        """Return the live object that an address lies in."""
+        return None

@@ -102,8 +102,8 @@ class Program:
             raise no_such_thread(min(missing))
         return copies
 
-    def copy_threads_and(self, meanwhile: Callable[[], None], tids: Collection[int]) -> list[ThreadCopy]:
-        """Copy those of these threads that are left, and call `meanwhile`, which must be brief, at the same instant."""
+    def copy_threads_and(self, meanwhile: Callable[[], None], tids: Collection[int] | None) -> list[ThreadCopy]:
+        """Copy these threads, if left, or all, and call `meanwhile`, which must be brief, at the same instant."""
         return self._target.copy_threads(tids, meanwhile)
 
     def handle_owner(self, handle: int) -> HandleOwner | None:

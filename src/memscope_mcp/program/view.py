@@ -81,8 +81,12 @@ class TargetView:
 
     def check(self) -> None:
         """Raise once the request that this thread works for is cancelled or out of time. Call it in long loops."""
-        token = CURRENT.get()
-        if token and (reason := token.stop_reason()):
-            if reason is Stop.TIMEOUT:
-                raise MemscopeError(Code.TIMEOUT, "The request ran out of time.")
-            raise MemscopeError(Code.CANCELLED, "The request was cancelled.")
+        check_request()
+
+
+def check_request() -> None:
+    token = CURRENT.get()
+    if token and (reason := token.stop_reason()):
+        if reason is Stop.TIMEOUT:
+            raise MemscopeError(Code.TIMEOUT, "The request ran out of time.")
+        raise MemscopeError(Code.CANCELLED, "The request was cancelled.")

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memscope_mcp.address import hex_address
@@ -22,6 +23,7 @@ from memscope_mcp.values.types import Scalar
 if TYPE_CHECKING:
     from memscope_mcp.tracing.event_stacks.hits import StackHits
     from memscope_mcp.tracing.event_stacks.reader import EventStack, StackReader
+    from memscope_mcp.tracing.following import Following
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,8 @@ class Watch:
     point: Watchpoint
     name: str | None  # of the field, if its type is known
     stacks: StackHits | None = None
+    following: Following | None = None  # for a field of an object that a garbage collector may move
+    stopped: str | None = None  # why it could not follow
     is_armed: bool = True
     dropped: int = 0
     waiting: dict[Hashable, _Waiting] = field(default_factory=dict)  # by the instruction and its callers
@@ -86,16 +90,19 @@ class Watches:
             detail = f"The processor has {WATCHPOINTS} watchpoints, and {', '.join(map(str, armed))} use them."
             raise MemscopeError(Code.LIMIT_EXCEEDED, detail, hint="stopEvents(id) frees one.")
         watched = range(address, address + kind.size)
-        if reader := self._stack_reader() if callers else None:
-            reader.refresh()  # now, as the target may not survive the first hit
+        if callers:
+            self._stack_reader().refresh()  # now, as the target may not survive the first hit
         point = control.watch(watched, self._attachment.libraries, reads=reads, stack_size=copy_size(callers))
         number = self._installer.take_id()
         self.by_id[number] = watch = Watch(watched, reads, kind, point, name)
-        if reader:
-            from memscope_mcp.tracing.event_stacks.hits import StackHits
-
-            watch.stacks = StackHits(point, watched, reader, callers)
+        self._add_stacks(watch, callers)
         return number
+
+    def follow(self, number: int, following: Following) -> None:
+        """Have a watch go with its object, or stop once that has moved."""
+        watch = self.by_id[number]
+        watch.following = following
+        following.keep_calling(partial(self._keep_up, watch), self._installer.collector.lock)
 
     def read(self, number: int, limit: int) -> dict[str, Any]:
         """Take up to `limit` rows, those of the busiest instructions first, and return `readEvents`' reply."""
@@ -105,7 +112,8 @@ class Watches:
         rows = [watch.waiting.pop(place).row for place in busiest]
         dropped, watch.dropped = watch.dropped, 0
         is_active = watch.is_armed and watch.point.is_armed
-        return {"rows": rows, "dropped": dropped, "pending": len(watch.waiting), "active": is_active}
+        reply = {"rows": rows, "dropped": dropped, "pending": len(watch.waiting), "active": is_active}
+        return reply | {"moves": watch.following.moves, "stopped": watch.stopped} if watch.following else reply
 
     def awaits_rows(self, number: int) -> bool:
         """Return whether a watch has no row to read, but may yet get one."""
@@ -115,20 +123,50 @@ class Watches:
 
     def stop(self, number: int) -> None:
         if (watch := self.by_id[number]).is_armed:
-            watch.point.close()
-            watch.is_armed = False
-            if watch.stacks:
-                watch.stacks.stop()
+            _disarm(watch)
             self._collect(watch)  # while the code can still be read
 
     def stop_all(self) -> None:
         for number, watch in self.by_id.items():
             if watch.stacks:
                 watch.stacks.stop()
+            if watch.following:
+                watch.following.end()
             try:
                 self.stop(number)
             except MemscopeError as error:
                 logger.warning("A watchpoint may stay armed until its next hit, which does no harm. %s", error)
+
+    def _keep_up(self, watch: Watch) -> None:
+        """Take the hits that are surely those of the watch's object, and arm it anew if that has moved."""
+        assert watch.following
+        try:
+            self._collect(watch)
+            if watch.following.is_in_place():
+                return
+            watch.point.close()
+            if watch.stacks:
+                watch.stacks.stop()
+            self._collect(watch)
+            watch.following.move_on()
+            watch.watched = range(watch.following.address, watch.following.address + watch.type.size)
+            self._arm(watch, watch.stacks.callers if watch.stacks else 0)
+        except MemscopeError as error:
+            watch.stopped = error.detail
+            with suppress(MemscopeError):
+                _disarm(watch)
+
+    def _arm(self, watch: Watch, callers: int) -> None:
+        attachment = self._attachment
+        size = copy_size(callers)
+        watch.point = attachment.control.watch(watch.watched, attachment.libraries, reads=watch.reads, stack_size=size)
+        self._add_stacks(watch, callers)
+
+    def _add_stacks(self, watch: Watch, callers: int) -> None:
+        if callers:
+            from memscope_mcp.tracing.event_stacks.hits import StackHits
+
+            watch.stacks = StackHits(watch.point, watch.watched, self._stack_reader(), callers)
 
     def _collect(self, watch: Watch) -> None:
         if watch.stacks:
@@ -136,7 +174,7 @@ class Watches:
             return
         accesses, dropped = watch.point.take()
         watch.dropped += dropped
-        if not accesses:
+        if not accesses or _drops_strays(watch, accesses):
             return
         with suppress(MemscopeError):
             self._attachment.libraries.refresh()
@@ -147,6 +185,8 @@ class Watches:
     def _collect_with_stacks(self, watch: Watch, stacks: StackHits) -> None:
         hits, dropped = stacks.take()
         watch.dropped += dropped
+        if hits and _drops_strays(watch, [access for access, _ in hits]):
+            hits = []
         programs = {stack.program for _, stack in hits}
         decoders = {program: _Decoders.of(watch, program.symbols) for program in programs}
         for access, stack in hits:
@@ -187,3 +227,20 @@ class Watches:
         decoded = watch.type.layout.unpack(value)[0] if len(value) == watch.type.size else None
         state = {"value": decoded, "value_is_later": is_later or None, "tid": access.tid, "registers": access.registers}
         return {**row, "count": access.total, "field": watch.name, **state}
+
+
+def _disarm(watch: Watch) -> None:
+    if watch.following:
+        watch.following.end()
+    watch.point.close()
+    watch.is_armed = False
+    if watch.stacks:
+        watch.stacks.stop()
+
+
+def _drops_strays(watch: Watch, accesses: list[Access]) -> bool:
+    """Count the hits as dropped if the object has left since the last ones, for they may be another object's."""
+    if not watch.following or watch.following.is_in_place():
+        return False
+    watch.dropped += sum(access.total for access in accesses)
+    return True

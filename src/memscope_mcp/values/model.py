@@ -52,6 +52,7 @@ class Pointer:
     size: int
     is_reference: bool = False
     view: "View | None" = None  # shows it in place of the address, also when no depth is left
+    is_managed: bool = False  # a garbage collector must see each write to it
 
     @cached_property
     def target(self) -> "Type":

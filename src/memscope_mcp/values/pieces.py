@@ -148,6 +148,8 @@ class ObjectEncoder:
         return whole_number(f"a bit-field of {bits} bits", value, bits, is_signed=signed)
 
     def _pointer(self, pointer: Pointer, value: Any) -> bytes:
+        if pointer.is_managed:
+            raise reference_refused()
         is_text = isinstance(value, str) and not _ADDRESS_NOT_TEXT.fullmatch(value)
         if is_text and text_of(pointer.target):  # or else "face" would be taken for an address
             detail = f"{pointer.name} takes an address as a number or with 0x, not {quoted(value)}."
@@ -198,6 +200,14 @@ class _Run:
             for index, mask in enumerate(self._mask):
                 self.data[index] |= old[index] & ~mask
         return Piece(self.address, bytes(self.data))
+
+
+def reference_refused() -> MemscopeError:
+    detail = (
+        "This would change a reference to a managed object. The garbage collector must see each such write, or it may "
+        "free or move an object that is in use. Nothing was written."
+    )
+    return MemscopeError(Code.WRITE_ERROR, detail, hint="Write the fields or the elements of the object itself.")
 
 
 def _enum_number(enum: Enum, value: Any) -> Any:

@@ -37,6 +37,7 @@ class Findings(NamedTuple):
 
     results: list[Formula]
     loads: list[Load]  # all that it reads, but for its stack, and then any bits of that which it tests
+    first_arguments: list[int]  # where they are constants, of the calls that could not be followed to one end
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Follower:
         self._instructions: dict[int, Any] = {}
         self._loads: dict[Load, None] = {}
         self._steps_left = 0
+        self._first_arguments: list[int] = []
 
     def follow(self, address: int, arguments: Sequence[int | None] = ()) -> Findings:
         """Follow the function at an address. An argument that is None or left out stays a symbol."""
@@ -69,10 +71,12 @@ class Follower:
                 path.registers[getattr(iced.Register, self._convention.arguments[number])] = value
             else:
                 path.stack[self._word * (1 + number)] = value
-        self._loads, self._steps_left = {}, _STEPS_OF_CALLEES
+        self._loads, self._first_arguments, self._steps_left = {}, [], _STEPS_OF_CALLEES
         ends, _ = self._run(path, 0, _STEPS_BY_DEPTH[0])
         results = (end.registers.get(iced.Register.RAX) for end in ends)
-        return Findings([result for result in dict.fromkeys(results) if result], list(self._loads))
+        return Findings(
+            [result for result in dict.fromkeys(results) if result], list(self._loads), self._first_arguments
+        )
 
     def _run(self, start: _Path, depth: int, steps: int) -> tuple[list[_Path], bool]:
         """Return the paths that reach a `ret`, and whether all others have ended too."""
@@ -138,6 +142,8 @@ class Follower:
         if len(ends) == 1 and is_whole:
             path.registers = ends[0].registers | {iced.Register.RSP: path.registers[iced.Register.RSP]}
             return
+        if (argument := self._first_argument(path)) and not argument.terms:
+            self._first_arguments.append(argument.constant)
         for name in self._convention.volatile:
             path.registers[getattr(iced.Register, name)] = None
         results = {result for end in ends if (result := end.registers.get(iced.Register.RAX)) and result.terms}
@@ -152,6 +158,12 @@ class Follower:
             top = path.registers[iced.Register.RSP] or Formula()
             values = [path.stack.get(top.constant), path.registers.get(iced.Register.RAX)]
         return any(value and value.terms and value.offset_from(_STACK) is None for value in values)
+
+    def _first_argument(self, path: _Path) -> Formula | None:
+        if self._convention.arguments:
+            return path.registers.get(getattr(iced.Register, self._convention.arguments[0]))
+        top = path.registers.get(iced.Register.RSP)
+        return path.stack.get(top.constant) if top else None
 
     def _step(self, path: _Path, instruction: Any) -> None:
         name = self._mnemonics[instruction.mnemonic]

@@ -166,7 +166,9 @@ class ManagedTypes(TypeSource):
             encoding, width = _NUMBERS[element]
             return base_type(KEYWORDS[element], encoding, width or size)
         if element in _REFERENCES:
-            return Pointer(partial(self._declared, signature), size, view=partial(self.views.reference, signature))
+            return Pointer(
+                partial(self._declared, signature), size, is_managed=True, view=partial(self.views.reference, signature)
+            )
         if element in _POINTERS:
             return pointer_to(VOID, size)
         return self._declared(signature) if signature.class_address else Opaque(signature.name)

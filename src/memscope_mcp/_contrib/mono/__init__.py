@@ -25,6 +25,7 @@ class Plugin(PluginBase):
         from memscope_mcp._contrib.managed.source import ManagedTypes
         from memscope_mcp._contrib.mono.code_names import CodeNames
         from memscope_mcp._contrib.mono.frames import MonoFrames
+        from memscope_mcp._contrib.mono.instances import MonoInstances
         from memscope_mcp._contrib.mono.runtime import MonoRuntime
 
         runtime = MonoRuntime(session.view())
@@ -33,3 +34,4 @@ class Plugin(PluginBase):
         names = CodeNames(runtime)
         session.add_names(self.name, names)
         session.add_frames(self.name, MonoFrames(runtime.view, names.compiled))
+        session.add_instances(self.name, MonoInstances(runtime, types))

@@ -67,22 +67,30 @@ class ReadArguments(Arguments):
 
 def _read(call: Call, given: ReadArguments) -> Reply | Paged:
     with _target(call, reconnect=True) as (program, success):
-        start = program.resolve(given.address) if given.type_name else 0
-        value_type = program.types.named(given.type_name) if given.type_name else None
-        if not isinstance(value_type, ValueType):
-            from memscope_mcp.server.tools.objects import object_of, read_object
+        if not program.instance_sources:
+            return _read_from(call, program, success, given)
+        from memscope_mcp.program.collectors import steadily
 
-            found_object = object_of(program, given.address, start, value_type)._replace(depth=given.depth)
-            if not isinstance(found_object.type, Text | Bytes) or found_object.address is None:
-                return read_object(call, program, found_object, given.type_name, given.count, success)
-            start, value_type = found_object.address, found_object.type
-        type_name = given.type_name or value_type.name
-        name = "bytes" if isinstance(value_type, Bytes) else _shown_name(program, type_name, value_type)
-        head = {"address": hex_address(start), "type": name}
-        try:
-            found = read_typed(program, start, value_type, given.count)
-        except MemscopeError as error:
-            raise error.recoded(error.error, address=head["address"]) from None
+        return steadily(program, lambda: _read_from(call, program, success, given))
+
+
+def _read_from(call: Call, program: Program, success: _Success, given: ReadArguments) -> Reply | Paged:
+    start = program.resolve(given.address) if given.type_name else 0
+    value_type = program.types.named(given.type_name) if given.type_name else None
+    if not isinstance(value_type, ValueType):
+        from memscope_mcp.server.tools.objects import object_of, read_object
+
+        found_object = object_of(program, given.address, start, value_type)._replace(depth=given.depth)
+        if not isinstance(found_object.type, Text | Bytes) or found_object.address is None:
+            return read_object(call, program, found_object, given.type_name, given.count, success)
+        start, value_type = found_object.address, found_object.type
+    type_name = given.type_name or value_type.name
+    name = "bytes" if isinstance(value_type, Bytes) else _shown_name(program, type_name, value_type)
+    head = {"address": hex_address(start), "type": name}
+    try:
+        found = read_typed(program, start, value_type, given.count)
+    except MemscopeError as error:
+        raise error.recoded(error.error, address=head["address"]) from None
     if isinstance(found, String):
         text = {"value": found.value, "size": found.size, "length": len(found.value)}
         return success(with_note({**head, **text}, found.note))
@@ -105,6 +113,17 @@ class WriteArguments(Arguments):
 
 
 def _write(call: Call, given: WriteArguments) -> Reply:
+    lease = call.app.session.current
+    if not lease or not lease.program.instance_sources:
+        return _write_now(call, given)
+    from memscope_mcp.changes.managed_writes import write_beside_collectors
+
+    return write_beside_collectors(
+        lease.program, lease.attachment.writer.stop_threads, given.address, lambda: _write_now(call, given)
+    )
+
+
+def _write_now(call: Call, given: WriteArguments) -> Reply:
     with _target(call, reconnect=False) as (program, success):
         start = program.resolve(given.address) if given.type_name else 0
         writer = call.app.session.lease().attachment.writer  # READ_ONLY outranks any fault in the value

@@ -11,6 +11,7 @@ from memscope_mcp.changes.journal import Journal, note_on_other_servers
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.program.modules import keyed_by_name
 from memscope_mcp.program.program import Program
+from memscope_mcp.program.runtimes import advice_on, runtime_of
 from memscope_mcp.project.projects import project_of
 from memscope_mcp.server.reply import Paged, Reply, truncation, with_note
 from memscope_mcp.server.tools.tool import Call, Tool
@@ -78,6 +79,8 @@ def _attach(call: Call, given: AttachArguments) -> Reply:
         "log_file": str(call.app.log.path),
     }
     reply = _with_project(reply, lease, folder)
+    if runtime := runtime_of(snapshot):
+        reply = with_note({**reply, "runtime": runtime}, advice_on(runtime, call.app.registry.extensions))
     if opened := lease.program.dump:
         return _with_crash(with_note({**reply, "dump": str(opened.path)}, *opened.notes), lease.program)
     return _with_changes(reply, lease.attachment.journal)

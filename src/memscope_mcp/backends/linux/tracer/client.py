@@ -36,6 +36,7 @@ class Tracer:
         self._own: Connection | None = None
         self._holder_of: dict[int, Connection] = {}  # by the id of each thread that we hold
         self._turn = threading.RLock()
+        self._holding = threading.RLock()  # a freeze may stop threads too, from its own
 
     @contextmanager
     def holding(
@@ -48,7 +49,7 @@ class Tracer:
         give_up = time.monotonic() + patience
         is_first_try = True
         while True:
-            with ExitStack() as holds:
+            with self._holding, ExitStack() as holds:
                 try:
                     shares = {self._connection(): list(tids)} if is_first_try else self._shares(tids, holds)
                     held: list[Held] = []

@@ -1,0 +1,189 @@
+"""Boehm's collector, as Mono bundles its version 6 and Unity a later one. It moves nothing.
+
+A free object's first word is a link, so it looks like no object. But a block is swept only when its room is needed, and
+one that is freed as a whole keeps its bytes.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from memscope_mcp._contrib.managed.accessors import Accessors
+from memscope_mcp._contrib.managed.formulas import Read
+from memscope_mcp._contrib.mono.heap import Heap, Numbers, Pace, bit_is_set, column, rows_at
+from memscope_mcp.address import rounded_up
+from memscope_mcp.plugins.runtime import U8, U16, Module, TargetView, Word, cached, layout_of
+
+_BLOCK = 4096
+_INDEXED = 1024  # blocks in one index
+_LARGEST_SMALL = _BLOCK // 2
+_UNCOLLECTABLE = 2  # the kind of the runtime's own tables
+_MOST_KINDS = 32
+_FREE = 4  # among the flags of a later version's block
+_FEWEST_HEADERS = 8  # by which an index is recognised
+_MOST = 0.5
+_MOST_INDICES = 1 << 18
+
+
+class _IndexEnd(NamedTuple):
+    """What follows an index's pointers to the headers of its blocks."""
+
+    higher: Word
+    lower: Word
+    key: Word  # the blocks' address, divided by all their size
+
+
+class _OldHeader(NamedTuple):
+    """Its marks follow, a bit for each word."""
+
+    size: Word  # of an object, in words
+    next: Word
+    previous: Word
+    descriptor: Word
+    map: Word  # by the offset in the block; that of a free block has no 0
+    kind: U8
+    flags: U8
+    last_swept: U16
+
+
+class _NewHeader(NamedTuple):
+    """Its marks follow, a byte for each two words."""
+
+    next: Word
+    previous: Word
+    block: Word
+    kind: U8
+    flags: U8
+    last_swept: U16
+    size: Word
+    descriptor: Word
+    map: Word
+    mark_count: Word
+
+
+class Boehm(Heap):
+    def __init__(self, view: TargetView, module: Module, accessors: Accessors) -> None:
+        self._view = view
+        self._word = view.pointer_size
+        self._end = layout_of(_IndexEnd, view.arch)
+        self._old, self._new = layout_of(_OldHeader, view.arch), layout_of(_NewHeader, view.arch)
+        self._counter = next(iter(accessors.variables("mono_gc_collection_count")), None)
+        # Without these, the marks could be those of half a collection.
+        self._collecting, self._marking = view.export(module, "GC_collecting"), view.export(module, "GC_mark_state")
+        self._pace = Pace()
+        for candidate in self._pointers_in(module):
+            if (is_new := self._version_of(candidate)) is not None:
+                break
+        else:
+            raise accessors.refusal("none of its variables leads to the blocks of Boehm's collector")
+        self._some_index, self._is_new = candidate, is_new
+        self._header = self._new if is_new else self._old
+        self._marks = rounded_up(self._header.size, self._word)
+        self._marks_size = _BLOCK // (2 * self._word) if is_new else _BLOCK // self._word // 8
+
+    def epoch(self) -> int | None:
+        if self._collecting and self._view.number(self._collecting, 4):
+            return None
+        return self._count()
+
+    def in_use(self, addresses: Numbers) -> Numbers:
+        blocks, numbers = np.unique(addresses - addresses % _BLOCK, return_inverse=True)
+        indices, read = self._indices(), cached(self._view.read_some)
+        headers = [self._entry(indices, block, read) for block in blocks.tolist()]
+        headers = [header if header >= _BLOCK else 0 for header in headers]
+        rows = rows_at(read, headers, self._marks + self._marks_size)
+        sizes = self._sizes(rows, read)[numbers]
+        offsets = addresses % _BLOCK
+        is_slot = (sizes > 0) & (offsets % np.maximum(sizes, 1) == 0)
+        is_slot &= np.where(sizes > _LARGEST_SMALL, offsets == 0, offsets + sizes <= _BLOCK)
+        if self._collecting and self._marking and not self._view.number(self._marking, 4):
+            is_swept = column(rows, self._header.offsets["last_swept"], 2) == self._count() & 0xFFFF
+            is_slot &= is_swept[numbers] | self._is_marked(rows, numbers, offsets)
+        in_use: Numbers = is_slot
+        return in_use
+
+    def starts_before(self, address: int) -> Iterable[int]:
+        indices, read, block = self._indices(), self._view.read_some, address - address % _BLOCK
+        # The later blocks of a large object have, in place of a header, how many blocks to go back.
+        while 0 < (header := self._entry(indices, block, read)) < _BLOCK:
+            block -= header * _BLOCK
+        size = int(self._sizes(rows_at(read, [header], self._header.size), read)[0])
+        if size > _LARGEST_SMALL:
+            return [block]
+        return [address - (address - block) % size] if size else []
+
+    def may_move_soon(self, start: int) -> bool:
+        return self._pace.is_quick(self._count())
+
+    def _is_marked(self, rows: Numbers, numbers: Numbers, offsets: Numbers) -> Numbers:
+        if not self._is_new:
+            return bit_is_set(rows, numbers, self._marks, offsets // self._word)
+        marks = rows[:, self._marks :]
+        is_unknown = marks.max(axis=1) > 1  # a build may have bits in place of bytes
+        is_marked: Numbers = is_unknown[numbers] | (marks[numbers, offsets // (2 * self._word)] == 1)
+        return is_marked
+
+    def _count(self) -> int:
+        return self._view.number(self._counter, 4) if self._counter else 0
+
+    def _sizes(self, rows: Numbers, read: Read) -> Numbers:
+        """Return the size of the objects of each header's block, or 0 if it is free or has no managed ones."""
+        offsets = self._header.offsets
+        sizes = column(rows, offsets["size"], self._word)
+        if self._is_new:
+            is_used = rows[:, offsets["flags"]] & _FREE == 0
+        else:
+            maps, numbers = np.unique(column(rows, offsets["map"], self._word), return_inverse=True)
+            is_used = np.array([read(place, 1) == b"\0" for place in maps.tolist()], bool)[numbers]
+            sizes *= self._word
+        in_use: Numbers = sizes * (is_used & (rows[:, offsets["kind"]] != _UNCOLLECTABLE))
+        return in_use
+
+    def _entry(self, indices: dict[int, int], block: int, read: Read) -> int:
+        key, number = divmod(block // _BLOCK, _INDEXED)
+        return int.from_bytes(read(indices[key] + number * self._word, self._word), "little") if key in indices else 0
+
+    def _indices(self) -> dict[int, int]:
+        """Return the address of each index by its key."""
+        indices: dict[int, int] = {}
+        waiting = [self._some_index]
+        while waiting and len(indices) < _MOST_INDICES:
+            address = waiting.pop()
+            if address and (end := self._end_of(address)) and end.key not in indices:
+                indices[end.key] = address
+                waiting += [end.higher, end.lower]
+        return indices
+
+    def _end_of(self, index: int) -> _IndexEnd | None:
+        data = self._view.read_some(index + _INDEXED * self._word, self._end.size)
+        return self._end.unpack(data) if len(data) == self._end.size else None
+
+    def _pointers_in(self, module: Module) -> Iterator[int]:
+        for region in self._view.regions(module.base, module.end_exclusive):
+            if region.writable:
+                data = self._view.read_some(region.start, region.end - region.start)
+                for value in np.unique(np.frombuffer(data, f"<u{self._word}")).tolist():
+                    if value > _BLOCK and value % self._word == 0 and not module.base <= value < module.end_exclusive:
+                        yield value
+
+    def _version_of(self, index: int) -> bool | None:
+        """Return whether an index is that of a later version, or None if there is no index at this address."""
+        end = self._end_of(index)
+        if not end or end.key >= self._view.arch.address_limit // (_BLOCK * _INDEXED):
+            return None
+        higher, lower = self._end_of(end.higher), self._end_of(end.lower)
+        if (end.higher and (not higher or higher.lower != index)) or (
+            end.lower and (not lower or lower.higher != index)
+        ):
+            return None
+        entries = np.frombuffer(self._view.read_some(index, _INDEXED * self._word), f"<u{self._word}").tolist()
+        headers = {(end.key * _INDEXED + at) * _BLOCK: entry for at, entry in enumerate(entries) if entry >= _BLOCK}
+        if len(headers) < _FEWEST_HEADERS or not all(self._view.read_some(block, 1) for block in list(headers)[:1]):
+            return None
+        rows = rows_at(self._view.read_some, headers.values(), self._old.size)
+        if (column(rows, self._new.offsets["block"], self._word) == list(headers)).mean() > _MOST:
+            return True
+        sizes, maps = (column(rows, self._old.offsets[name], self._word) for name in ("size", "map"))
+        is_old = (sizes > 0) & (sizes < 1 << 30) & (maps > _BLOCK) & (rows[:, self._old.offsets["kind"]] < _MOST_KINDS)
+        return False if is_old.all() else None
