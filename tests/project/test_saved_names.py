@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.child import ENGINE, HEALTH, LIBRARY_SUFFIX, REBUILT, Child, built_for, copy_as
+from memscope_mcp.project.projects import open_project, project_of
+from memscope_mcp.project.records import Name, Place, Signature
+from memscope_mcp.project.signatures import Signatures
+from tests.support.child import DATA_MARKER, ENGINE, HEALTH, LIBRARY_SUFFIX, REBUILT, Child, built_for, copy_as
 from tests.support.client import Server
 from tests.support.freezing import wait_until
 from tests.support.manual import examples
@@ -139,7 +142,8 @@ def test_after_an_update(server, child, tmp_path, bits):
         define(server, name, f"'engine+{offset:#x}'")
     define(server, "inner", "'$bare+1'")
     define(server, "symbol", "'engine!fight'")
-    define(server, "signed", "makeSignature('engine!fight', {min_length = 16})")
+    define(server, "signed", "makeSignature('engine!fight')")
+    assert len(rows_of(server)["signed"]["expression"].split(" in ")[0].split()) >= 12
     with Child(child.path) as updated:
         fight = updated.symbol(new, "fight")
         assert server.ok("attach", pid=updated.pid)["project"]["build_changed"] is True
@@ -173,6 +177,19 @@ def test_a_signature_is_found_under_any_servers_hook_and_patch(server, other_ser
     other_server.ok("attach", dump=str(tmp_path / "run.dmp"))
     assert other_server.lua(script) == places
     other_server.lua("detach()")
+
+
+def test_all_signatures_of_a_module_take_one_scan(session, child, tmp_path, monkeypatch):
+    marker, scans, match = child.do("own_marker"), [], Signatures._match
+    monkeypatch.setattr(Signatures, "_match", lambda *given: scans.append(given[1]) or match(*given))
+    with session.attach(None, child.pid) as lease:
+        open_project(lease.attachment, lambda _: tmp_path, None)
+        with project_of(lease).changing() as contents:
+            for start in range(3):
+                signature = Signature(child.name, DATA_MARKER[start:].hex(" "), offset=1)
+                contents.names[f"n{start}"] = Name(f"n{start}", Place(signature))
+        found = [lease.program.resolve(f"$n{start}") - marker for start in (0, 1, 2, 0)]
+    assert (found, len(scans)) == ([1, 2, 3, 1], 1)
 
 
 def test_what_cannot_be_a_name_is_refused_and_not_stored(server, child):
@@ -215,6 +232,14 @@ def test_a_hand_edit_shows_at_once_and_damage_is_left_alone(server, child):
         "for _ = 1, 3 do defineTypes('#define N 2\\ntypedef int A;') defineTypes('enum E {X}; typedef int B;') end"
     )
     assert [path.read_text().count(part) for part in ("# mine", "Brief", "int A;", "int B;")] == [1, 1, 1, 1]
+
+
+def test_a_label_has_its_own_project_unless_it_is_part_of_the_name(server, child, unique):
+    for label, folder in ((unique, unique), (child.name[:4].upper(), child.name)):
+        server.ok("attach", pid=child.pid, process_name=label)
+        define(server, folder[:2], f"'{child.name}!data_marker'")
+        account = server.ok("attach", pid=child.pid, process_name=label)["project"]
+        assert (Path(account["file"]).parent.name, account["names"]) == (folder, [folder[:2]])
 
 
 def test_the_account_is_short_and_two_servers_lose_nothing(server, other_server, child):

@@ -9,7 +9,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.functions.checks import option_fields
 from memscope_mcp.functions.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
-from memscope_mcp.lua.parameters import NOT_NIL, Options, Surplus, Text, Value, argument, to_place
+from memscope_mcp.lua.parameters import NOT_NIL, Options, Place, Surplus, Text, Value, argument
 from memscope_mcp.lua.state import type_name
 from memscope_mcp.project.projects import project_of
 
@@ -34,7 +34,7 @@ class SavedNames(Functions):
         from memscope_mcp.project.records import check_entry_name
 
         name, scene = check_entry_name(name.removeprefix("$")), self.engine.interpreter
-        given = argument("x", Options, x, scene) if type_name(x) == "table" else to_place(x, scene)
+        given = argument("x", Options if type_name(x) == "table" else Place, x, scene)
         with self.session.lease() as lease:
             lease.program.check_alive()
             project = project_of(lease)

@@ -16,15 +16,16 @@ if TYPE_CHECKING:
 def open_project(attachment: Attachment, folder_of: Callable[[str], Path], load_routine: RoutineLoader) -> None:
     """Make `$name` work in an attachment. The file is not read until it is needed.
 
-    It is in the script folder of the program's own name. A label that came with a pid tells apart the programs of one
-    interpreter, and so has a file of its own, unless only the program has one.
+    It is in the script folder of the program's own name. A label that is no part of that name tells apart the programs
+    of one interpreter, and so has a file of its own, unless only the program has one.
     """
     from memscope_mcp.project.project import Project
     from memscope_mcp.project.store import FILE_NAME
 
     program = attachment.program
     own = folder_of(program.identity.process.name) / FILE_NAME
-    path = own if attachment.chosen_by_name else folder_of(attachment.label) / FILE_NAME
+    is_own_name = any(attachment.label.strip().casefold() in name for name in program.identity.process.names)
+    path = own if is_own_name or attachment.chosen_by_name else folder_of(attachment.label) / FILE_NAME
     with suppress(OSError, ValueError):  # the first use says what is wrong with the path
         path = own if own.is_file() and not path.is_file() else path
     program.saved = project = Project(attachment, path, load_routine)

@@ -23,6 +23,7 @@ from memscope_mcp.target.process import Module
 from memscope_mcp.target.spans import Span, merged
 
 _CHUNK = 2 * MIB
+_SAFER_SIZE = 12
 _RETRY_SECONDS = 2  # a pattern with no hit is looked for again, since a packed program unpacks its code late
 
 
@@ -66,6 +67,25 @@ class Signatures:
             cause = f"has more than one hit, first at {places}"
         hint = "Find the code in this build, and give what makeSignature makes of it while it is not patched."
         raise MemscopeError(Code.NOT_FOUND, f"The signature {quoted(signature.pattern)} {cause}.", hint=hint)
+
+    def lengthened(self, signature: Signature) -> Signature:
+        """Return a longer signature for a very short one, if its function has room for that.
+
+        `makeSignature` gives the shortest, and the one hit of three bytes in another build may well be other code.
+        """
+        from memscope_mcp.analysis.signature import sign
+        from memscope_mcp.program.code import TargetCode
+
+        if parse_pattern(signature.pattern).size >= _SAFER_SIZE:
+            return signature
+        address, code = self.find(signature), TargetCode(self._program.symbols)
+        with suppress(MemscopeError):
+            if instruction := code.instruction_over(address):
+                made = sign(code, self._program.module_named(signature.module), instruction, _SAFER_SIZE, lambda: None)
+                longer = signature._replace(pattern=made.pattern, offset=address - made.start)
+                if made.is_masked and not made.leaves_function and self.find(longer) == address:
+                    return longer
+        return signature
 
     def _patterns_in(self, module: Module) -> Iterator[str]:
         contents, modules = self._contents(), self._program.modules

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tomlkit
+from tomlkit.items import AoT, Table
 
 from memscope_mcp.project.reading import VERSION
 from memscope_mcp.project.records import Contents, Name, Patch
@@ -45,7 +46,7 @@ def _update_types(document: Any, before: tuple[str, ...], after: tuple[str, ...]
     for text in after[kept:]:
         # TOML drops a line break at the start of a long string.
         is_long = "\n" in text and "\r" not in text and not text.startswith("\n")
-        tables.append({"text": tomlkit.string(text, multiline=is_long)})
+        tables.append(_new_table(tables, {"text": tomlkit.string(text, multiline=is_long)}))
 
 
 def _update_entries(
@@ -58,9 +59,18 @@ def _update_entries(
         del tables[name]
     for name, entry in after.items():
         if name not in before:
-            tables[name] = _fields(entry)
+            tables[name] = _new_table(tables, _fields(entry))
         elif entry != before[name]:
             _update(tables[name], tables[name].unwrap(), _fields(entry))
+
+
+def _new_table(holder: Any, fields: dict[str, Any]) -> Any:
+    """Return a table that ends in a blank line, which parts it from whichever section follows."""
+    if not isinstance(holder, Table | AoT):
+        return fields
+    table = tomlkit.table()
+    table.update(fields)
+    return table.add(tomlkit.nl())
 
 
 def _fields(entry: Name | Patch) -> dict[str, Any]:
