@@ -36,6 +36,7 @@ def accessors_of(code, pointer_size=8):
         ),
         # Asserts first, with a call that does not return and that another function follows.
         (8, "4883EC28 4885C9 7409 488B4130 4883C428 C3 FF1500100000 488B4008 C3", Slot(0x30, 64)),
+        (8, "E805000000 488B4148 C3 85D2 7401 C3 31C0 C3", Slot(0x48, 64)),  # counts on a callee to leave rcx alone
         (4, "8B442404 8B402C C3", Slot(0x2C, 32)),
         (4, "8BFF 55 8BEC 83E4F8 8B4508 0FB64012 8BE5 5D C3", Slot(0x12, 8)),  # with an aligned frame
     ],

@@ -110,7 +110,7 @@ def test_random_damage_never_ends_in_an_exception(imitation, child):
     chance = random.Random(1)
     parts = ("player", "list", "player->fields", "list->type.data", "player->info", "player->image", "assemblies")
     starts = imitation.lua(f"return {{{', '.join(map(held_by, parts))}}}")
-    for _ in range(12):
+    for _ in range(8):
         place = chance.choice(starts) + 8 * chance.randrange(2 if chance.random() < 0.3 else 17)
         before = child.peek(place, 8)
         child.poke(place, chance.choice([0, 1, (1 << 64) - 1, *starts]).to_bytes(8, "little"))

@@ -15,7 +15,7 @@ from memscope_mcp.arch import iced
 from memscope_mcp.errors import MemscopeError
 
 _STEPS_BY_DEPTH = (600, 120, 40)  # for the function, each of its callees, and each of theirs
-_STEPS_OF_HELPER = 24  # for a callee that is given nothing of the function's arguments
+_STEPS_OF_HELPER = 32  # for a callee that is given nothing of the function's arguments
 _STEPS_OF_CALLEES = 600  # for all together
 _STACK = Argument(-1)  # the stack pointer on entry
 _LONGEST_INSTRUCTION = 15
@@ -145,7 +145,9 @@ class Follower:
         if (argument := self._first_argument(path)) and not argument.terms:
             self._first_arguments.append(argument.constant)
         for name in self._convention.volatile:
-            path.registers[getattr(iced.Register, name)] = None
+            # A compiler that sees the callee keeps values in the registers that it leaves alone.
+            values = {end.registers.get(getattr(iced.Register, name)) for end in ends}
+            path.registers[getattr(iced.Register, name)] = values.pop() if is_whole and len(values) == 1 else None
         results = {result for end in ends if (result := end.registers.get(iced.Register.RAX)) and result.terms}
         if len(results) == 1:
             path.registers[iced.Register.RAX] = results.pop()

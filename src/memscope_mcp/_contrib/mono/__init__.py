@@ -12,9 +12,9 @@ class Plugin(PluginBase):
     name = "mono"
     description = SUMMARIES["mono"]
     instructions = (
-        'mono: findTypes("mono!*Player*"), getType("mono!Game.Player"), findInstances("Game.Player"), then '
-        'readValue(object). freezeValue("mono!Game.Player.Local->health",999) starts at a static field, and so follows '
-        "the collector; watchMemory on it names the C# method that writes."
+        'mono: findTypes("mono!*Player*") finds a C# class, getType("mono!Game.Player") its fields, '
+        'findInstances("Game.Player") its objects, and readValue(object) reads one. Objects move, so start at a static '
+        'field: freezeValue("mono!Game.Player.Local->health",999). watchMemory on that names the method that writes.'
     )
 
     def register(self, ctx: ExtensionContext) -> Mapping[str, Callable[..., Any]]:
