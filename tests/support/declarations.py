@@ -26,7 +26,7 @@ def types_of(text, abi, program=None):
     declarations = Parser(abi).parse(Preprocessor(predefined(abi), abi).run(text))
     builder = Builder(declarations, abi, outside)
     types = {name: builder.type_of(definition) for name, definition in declarations.types.items()}
-    builder.check(declarations.assertions)
+    builder.verify(declarations.assertions)
     return types
 
 

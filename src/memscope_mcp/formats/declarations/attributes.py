@@ -1,6 +1,6 @@
 """Reads the words that qualify a declaration. Those that may change a layout are understood or refused."""
 
-from memscope_mcp.errors import quoted
+from memscope_mcp.errors import MemscopeError, quoted
 from memscope_mcp.formats.declarations.syntax import Attributes, Expression
 from memscope_mcp.formats.declarations.tokens import Cursor, Token, refusal
 
@@ -47,6 +47,10 @@ def take_attribute(cursor: Cursor, into: Attributes, scope: str) -> bool:
 def take_attributes(cursor: Cursor, into: Attributes, scope: str) -> None:
     while take_attribute(cursor, into, scope):
         pass
+
+
+def unknown_macro(name: str, line: int) -> MemscopeError:
+    return refusal(line, f"{quoted(name)} looks like a macro that is not defined here. Define it, or write it out.")
 
 
 def _read_list(cursor: Cursor, into: Attributes, scope: str) -> None:

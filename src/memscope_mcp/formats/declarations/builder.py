@@ -9,9 +9,10 @@ from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.formats.declarations.abi import NUMBER_WORDS, VECTORS, Abi
 from memscope_mcp.formats.declarations.expressions import Cast, Number, Piece, evaluate, fitting
 from memscope_mcp.formats.declarations.foreign import ForeignShapes
-from memscope_mcp.formats.declarations.layouts import Plan, Shape, Slot
+from memscope_mcp.formats.declarations.layouts import MAX_ALIGNMENT, Plan, Shape, Slot
 from memscope_mcp.formats.declarations.parser import TAGS, Parser
 from memscope_mcp.formats.declarations.records import MAX_SIZE, shape_of_record
+from memscope_mcp.formats.declarations.scopes import definition_of, full_names
 from memscope_mcp.formats.declarations.syntax import (
     Alias,
     ArrayOf,
@@ -27,7 +28,6 @@ from memscope_mcp.formats.declarations.syntax import (
     Record,
     Reference,
     Written,
-    within,
 )
 from memscope_mcp.formats.declarations.tokens import Cursor, Token, refusal, spelled
 from memscope_mcp.values.layout import field_named
@@ -47,8 +47,6 @@ from memscope_mcp.values.model import (
 from memscope_mcp.values.types import Scalar
 
 MAX_DEPTH = 48  # of types within types, which stays below what the model's readers follow
-_MAX_ALIGNMENT = 8192
-_MAX_CLASSES = 256  # in which one name is looked for
 
 
 class _Progress(threading.local):
@@ -81,7 +79,7 @@ class Builder:
             return Opaque(f"{_spelling(written.result)} ({written.parameters})", kind="function")
         if not isinstance(written, Reference):
             return self._shape(written).type
-        if definition := self._definition(written):
+        if definition := definition_of(self._declared, written):
             return self.type_of(definition)
         with suppress(MemscopeError):
             return self._undeclared(written)
@@ -97,7 +95,7 @@ class Builder:
         finally:
             self._progress.check = earlier
 
-    def check(self, assertions: Sequence[Expression]) -> None:
+    def verify(self, assertions: Sequence[Expression]) -> None:
         """Raise if an assertion is false, or if one of the pointers so far leads to an array that cannot be made."""
         for assertion in assertions:
             if not self._number(assertion).value:
@@ -107,39 +105,14 @@ class Builder:
             if not isinstance(target := self._behind_pointers.pop(), Reference):
                 self.type_of(target)
 
-    # Names
-
-    def _candidates(self, name: str, scope: str) -> Iterator[str]:
-        """Yield the full names that a name may mean, from the innermost scope and its bases outwards."""
-        while scope and not name.startswith("::"):
-            classes = [scope]
-            for holder in classes:
-                yield within(holder, name)
-                if isinstance(record := self._declared.types.get(holder), Record):
-                    outer = holder.rpartition("::")[0]
-                    bases = [full for base in record.bases for full in (within(outer, base.name), base.name)]
-                    classes += [base for base in dict.fromkeys(bases) if base not in classes]
-                    if len(classes) > _MAX_CLASSES:
-                        raise _too_deep(record.line)
-            scope = scope.rpartition("::")[0]
-        yield name.removeprefix("::")
-
-    def _definition(self, reference: Reference) -> Definition | None:
-        types = self._declared.types
-        for name in [
-            *self._candidates(reference.name, reference.scope),
-            self._declared.short_names.get(reference.name),
-        ]:
-            if name in types:
-                return types.get(f"struct {name}", types[name]) if reference.tag else types[name]
-        return None
+    # Types that are not declared here
 
     def _undeclared(self, reference: Reference) -> Type:
         if found := self._abi.type_named(reference.name):
             return found
         if " " in reference.name and reference.name.split()[0] in NUMBER_WORDS:
             raise MemscopeError(Code.UNKNOWN_TYPE, f"{quoted(reference.name)} is no type of C's.")
-        *inner, name = self._candidates(reference.name, reference.scope)
+        *inner, name = full_names(self._declared, reference.name, reference.scope)
         for full_name in inner:
             with suppress(MemscopeError):
                 return self._outside(full_name)
@@ -178,7 +151,7 @@ class Builder:
         self._progress.check()
         match written:
             case Reference():
-                definition = self._definition(written)
+                definition = definition_of(self._declared, written)
                 return self._shape(definition, line) if definition else self._shape_of_undeclared(written)
             case PointerTo():
                 size = written.size or self._abi.pointer_size
@@ -245,8 +218,8 @@ class Builder:
                 value = self._alignment_in(Cursor(expression.tokens, expression.line), expression.scope)
             else:
                 value = self._number(expression).value
-            if not 0 <= value <= _MAX_ALIGNMENT or value & value - 1:
-                raise refusal(expression.line, f"an alignment is a power of two up to {_MAX_ALIGNMENT}, not {value}.")
+            if not 0 <= value <= MAX_ALIGNMENT or value & value - 1:
+                raise refusal(expression.line, f"an alignment is a power of two up to {MAX_ALIGNMENT}, not {value}.")
             align = max(align, value)
         return align
 
@@ -289,7 +262,7 @@ class Builder:
     def _asks_for_alignment(self, written: Written | Definition | None) -> bool:
         match written:
             case Reference():
-                return self._asks_for_alignment(self._definition(written))
+                return self._asks_for_alignment(definition_of(self._declared, written))
             case ArrayOf():
                 return self._asks_for_alignment(written.element)
             case Alias():
@@ -364,7 +337,7 @@ class Builder:
         word = cursor.text
         if cursor.peek().kind != "name" or cursor.peek(1).text == "::":
             return False
-        is_declared = self._definition(Reference(word, "", scope, 0))
+        is_declared = definition_of(self._declared, Reference(word, "", scope, 0))
         return bool(word in TAGS or word == "const" or self._abi.type_named(word) or is_declared)
 
     def _shape_in(self, cursor: Cursor, scope: str) -> Shape:
@@ -397,7 +370,7 @@ class Builder:
         if name in ("true", "false"):
             return Number(int(name == "true"))
         constants = self._declared.constants
-        found = next((constants[full] for full in self._candidates(name, scope) if full in constants), None)
+        found = next((constants[full] for full in full_names(self._declared, name, scope) if full in constants), None)
         if isinstance(found, Constant):
             if found not in self._constants:
                 with self._working_on(found):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from memscope_mcp.address import rounded_up
 from memscope_mcp.formats.declarations.abi import Abi
-from memscope_mcp.formats.declarations.layouts import Shape, empties_of
+from memscope_mcp.formats.declarations.layouts import MAX_ALIGNMENT, Shape, empties_of
 from memscope_mcp.values.model import (
     MAX_NESTING,
     Array,
@@ -25,7 +25,6 @@ from memscope_mcp.values.model import (
 )
 from memscope_mcp.values.types import Bytes, Composite
 
-_ANY = 8192  # the greatest alignment that compilers take
 _ALIGNMENT_OF_SSE = 16
 
 
@@ -126,7 +125,7 @@ class ForeignShapes:
 
 def _divisor_of(number: int) -> int:
     """Return the greatest alignment that an offset or a size allows."""
-    return min(number & -number or _ANY, _ANY)
+    return min(number & -number or MAX_ALIGNMENT, MAX_ALIGNMENT)
 
 
 def _greatest_alignment_of(part: _Part) -> int:

@@ -9,6 +9,8 @@ from memscope_mcp.formats.declarations.abi import Abi
 from memscope_mcp.formats.declarations.tokens import refusal
 from memscope_mcp.values.model import Type
 
+MAX_ALIGNMENT = 8192
+
 
 class Shape(NamedTuple):
     """A type, with what its place in another depends on."""

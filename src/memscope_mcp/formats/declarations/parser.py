@@ -8,8 +8,9 @@ from typing import Literal, cast
 
 from memscope_mcp.errors import quoted
 from memscope_mcp.formats.declarations.abi import NUMBER_WORDS, Abi
-from memscope_mcp.formats.declarations.attributes import take_attribute, take_attributes
+from memscope_mcp.formats.declarations.attributes import take_attribute, take_attributes, unknown_macro
 from memscope_mcp.formats.declarations.declarators import Declarator, read_declarator
+from memscope_mcp.formats.declarations.methods import is_constructor, skip_method, skip_special_method
 from memscope_mcp.formats.declarations.syntax import (
     Alias,
     Attributes,
@@ -68,6 +69,7 @@ class Parser:
         counts = Counter(token.text for token in tokens)
         self._is_cpp = not _ONLY_CPP.isdisjoint(counts)
         self._read_block(Cursor(tokens, 1), _Place(""))
+        self._is_cpp |= any(record.has_methods for record in self._records)
         for record in self._records:
             record.is_cpp = self._is_cpp
         if self._is_cpp:
@@ -129,8 +131,8 @@ class Parser:
     def _read_declaration(self, cursor: Cursor, place: _Place) -> None:
         specifiers = self._read_specifiers(cursor, place)
         base = specifiers.type
-        if "friend" in specifiers.words or base is None or self._is_constructor(cursor, base, place):
-            self._skip_special_method(cursor, specifiers, place)
+        if "friend" in specifiers.words or base is None or is_constructor(cursor, base, place.record):
+            skip_special_method(cursor, base, specifiers.words, place.record)
             return
         if cursor.text in (";", "", "typedef", *TAGS):
             self._finish_without_declarator(cursor.expect(";"), base, specifiers, place)
@@ -142,7 +144,7 @@ class Parser:
             if "typedef" in specifiers.words:
                 self._add_typedef(declarator, attributes, place)
             elif isinstance(declarator.type, Function):
-                self._skip_method(cursor, declarator.name, specifiers, place)
+                skip_method(cursor, declarator.name, specifiers.words, place.record)
                 return
             elif place.record and "static" not in specifiers.words:
                 self._read_field(cursor, declarator, attributes, place, place.record)
@@ -216,7 +218,7 @@ class Parser:
 
     def _read_variable(self, cursor: Cursor, declarator: Declarator, specifiers: _Specifiers, place: _Place) -> None:
         if isinstance(specifiers.type, Record | Enumeration) and re.search("PACK|ALIGN|^__", declarator.name):
-            raise _unknown_macro(declarator.name, declarator.line)
+            raise unknown_macro(declarator.name, declarator.line)
         if not declarator.name:
             raise cursor.unexpected("a name")
         if cursor.text in ("=", "{"):
@@ -239,58 +241,6 @@ class Parser:
             types[name], types[f"struct {name}"] = pair
             return
         raise refusal(definition.line, f"{quoted(name)} is already defined on line {earlier.line}.")
-
-    # Methods, of which only the effect on the layout is kept
-
-    def _is_constructor(self, cursor: Cursor, base: Written, place: _Place) -> bool:
-        if not isinstance(base, Reference) or base.tag or cursor.text != "(":
-            return False
-        inside = Cursor(cursor.tokens, 0)
-        inside.index = cursor.index
-        inside.group()
-        if inside.text in ("(", "[") or base.name.split()[0] in NUMBER_WORDS:
-            return False  # as in `Result (*callback)(int)`
-        if not place.record or base.name != place.record.name.rpartition("::")[2]:
-            raise _unknown_macro(base.name, base.line)
-        return True
-
-    def _skip_special_method(self, cursor: Cursor, specifiers: _Specifiers, place: _Place) -> None:
-        """Pass over a friend, or a method without a result: a constructor, a destructor or a conversion."""
-        is_ordinary = "friend" in specifiers.words or cursor.text == "operator"
-        if not is_ordinary and not specifiers.type and cursor.text != "~":
-            raise cursor.unexpected("a type")
-        cursor.until("(", ";")
-        if "friend" in specifiers.words and cursor.accept(";"):
-            return
-        cursor.group()
-        self._skip_method(cursor, "" if is_ordinary else "~", specifiers, place)
-
-    def _skip_method(self, cursor: Cursor, name: str, specifiers: _Specifiers, place: _Place) -> None:
-        """Take what follows a function's parameters. The name `~` stands for a constructor too."""
-        line = cursor.peek().line
-        while take_attribute(cursor, Attributes(), "") or cursor.accept("const", "override", "final", "&", "&&"):
-            pass
-        if cursor.accept("noexcept", "throw") and cursor.text == "(":
-            cursor.group()
-        cursor.accept("override", "final")
-        if cursor.accept("->"):
-            cursor.until("{", ";", "=")
-        while cursor.text == ":" or (cursor.text == "," and name == "~"):
-            cursor.take()
-            cursor.name()
-            cursor.group("{" if cursor.text == "{" else "(")
-        is_written = not cursor.accept("=") or cursor.take().text == "0"
-        if cursor.text == "{":
-            cursor.group("{")
-        elif not cursor.accept(";"):
-            raise refusal(line, f"expected ';' after what looks like a function, but found {quoted(cursor.text)}.")
-        if record := place.record:
-            self._is_cpp = True
-            record.has_virtuals |= "virtual" in specifiers.words
-            if name == "~" and is_written:
-                record.is_plain = False
-            elif name in ("~", "operator=") and record.is_plain:
-                record.is_plain = None
 
     # Types
 
@@ -336,7 +286,7 @@ class Parser:
         has_base = cursor.text == ":" and cursor.peek(1).kind != "number"
         if cursor.text != "{" and not has_base and not (is_scoped and cursor.text == ";"):
             if cursor.peek().kind == "name" and cursor.peek(1).text == "{":
-                raise _unknown_macro(name, tag.line)
+                raise unknown_macro(name, tag.line)
             return Reference(name, tag.text, place.scope, tag.line)
         if any(token.text.endswith("declspec") for token in cursor.tokens[max(0, start - 7) : start]):
             attributes.alignments += before.alignments  # MSVC gives this to the type, and not to its variables
@@ -407,10 +357,6 @@ class Parser:
 
 def _take_initializer(cursor: Cursor) -> Sequence[Token]:
     return cursor.until(",", ";") if cursor.accept("=") else cursor.group("{").tokens
-
-
-def _unknown_macro(name: str, line: int) -> Exception:
-    return refusal(line, f"{quoted(name)} looks like a macro that is not defined here. Define it, or write it out.")
 
 
 def _without_lines(written: Written) -> str:

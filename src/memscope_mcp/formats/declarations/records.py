@@ -87,8 +87,8 @@ def _open_alignment(record: Record, plan: Plan) -> MemscopeError:
     shape, line = max((part for part in parts if part[0].is_align_open), key=lambda part: part[0].most_align)
     cause = (
         f"the layout depends on how {name_of(shape.type)} is packed or aligned, which debug information does not tell: "
-        f"its alignment is from {shape.align} to {shape.most_align}. Put alignas(N) before such a field, or place "
-        "the fields with @."
+        f"its alignment is from {shape.align} to {shape.most_align}. Put alignas(N) before such a field, where N is "
+        "usually the size of its widest number or pointer, or place the fields with @."
     )
     return refusal(line, cause)
 

@@ -64,6 +64,7 @@ class Record:
     pack: int = 0
     bases: list[Reference] = field(default_factory=list)
     fields: list[Field] = field(default_factory=list)
+    has_methods: bool = False
     has_virtuals: bool = False
     is_plain: bool | None = True  # "plain old data", whose padding GCC leaves alone. None if compilers disagree
     stated_size: int | None = None  # by its comment

@@ -106,7 +106,7 @@ class DeclaredTypes(TypeSource):
         for name in [name for name in self._latest.types if not name.startswith("struct ")]:
             self.types_named(name)
             statuses[name] = "new" if name not in before._all.types else self._status(name, before, "replaced")
-        self._builder.check(self._latest.assertions)
+        self._builder.verify(self._latest.assertions)
         if "replaced" in statuses.values() or self._may_change(before):
             for name in before.names():
                 if name not in statuses and self._earlier_status(name, before) != "same":

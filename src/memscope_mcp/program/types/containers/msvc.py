@@ -1,7 +1,9 @@
 """Microsoft's library, from Visual Studio 2015 on. It wraps most fields in pairs with the allocator."""
 
+from collections.abc import Iterator
+
 from memscope_mcp.program.types.containers.contents import Bits, Container, Held, Inspection, Nodes, Run
-from memscope_mcp.values.model import size_of
+from memscope_mcp.values.model import Object, Type, size_of
 
 _PAIRS = ("_Mypair", "_Myval2")
 
@@ -42,19 +44,26 @@ def _shared_pointer(look: Inspection) -> Held:
 def _list(look: Inspection) -> Nodes:
     """Read a list, or a hash table, which keeps its elements in one. The list begins and ends at an empty node."""
     holder = look.unwrapped("_List", *_PAIRS)
-    node_type, end = look.target_of(look.reader.field(holder, "_Myhead")), look.number(holder, "_Myhead")
-    chain = look.chain(node_type, look.number(look.node(node_type, end), "_Next"), "_Next", end)
-    nodes = look.exactly(look.number(holder, "_Mysize"), chain)
-    return Nodes([look.reader.field(node, "_Myval") for node in nodes], look.is_map)
+    node_type, end, first = _head(look, holder, "_Next")
+    return _elements(look, holder, look.chain(node_type, first, "_Next", end))
 
 
 def _tree(look: Inspection) -> Nodes:
     """Read a map or a set. An empty node has the root for its parent, and stands for each missing child."""
     holder = look.unwrapped(*_PAIRS)
-    node_type, end = look.target_of(look.reader.field(holder, "_Myhead")), look.number(holder, "_Myhead")
-    tree = look.tree(node_type, look.number(look.node(node_type, end), "_Parent"), "_Left", "_Right", end)
-    nodes = look.exactly(look.number(holder, "_Mysize"), tree)
-    return Nodes([look.reader.field(node, "_Myval") for node in nodes], look.is_map)
+    node_type, end, root = _head(look, holder, "_Parent")
+    return _elements(look, holder, look.tree(node_type, root, "_Left", "_Right", end))
+
+
+def _head(look: Inspection, holder: Object, link: str) -> tuple[Type, int, int]:
+    """Return the type of the nodes, the address of the empty one, and one of its links."""
+    node_type, address = look.target_of(look.reader.field(holder, "_Myhead")), look.number(holder, "_Myhead")
+    return node_type, address, look.number(look.node(node_type, address), link)
+
+
+def _elements(look: Inspection, holder: Object, nodes: Iterator[Object]) -> Nodes:
+    counted = look.exactly(look.number(holder, "_Mysize"), nodes)
+    return Nodes([look.reader.field(node, "_Myval") for node in counted], look.is_map)
 
 
 CONTAINERS = (
