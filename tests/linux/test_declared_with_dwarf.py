@@ -28,6 +28,7 @@ struct alignas(16) Wide { float x, y, z, w; };
 struct Holder { Wide wide; };
 typedef int Spaced __attribute__((aligned(8)));
 typedef float Lanes __attribute__((vector_size(16)));
+namespace std { struct Text { char *start; union { char near[8]; long room; }; }; }
 struct Shared : virtual Padded { int own; } shared;
 """
 
@@ -58,6 +59,7 @@ def program(tmp_path_factory):
         ("char c; Holder it[2];", 16, 48),
         ("char c; Spaced it;", 8, 16),
         ("char c; Lanes it;", 16, 32),
+        ("char c; std::Text it;", 8, 24),
         ("int c; Tight it;", 4, 12),
         ("char c; Tight it @ 1;", 1, 9),
         ("char c; alignas(4) Tight it;", 4, 12),

@@ -42,6 +42,7 @@ class ForeignShapes:
     def __init__(self, abi: Abi) -> None:
         self._abi = abi
         self._known: dict[Structure, Shape] = {}
+        self._nameless_in_library: set[Type] = set()
 
     def shape_of(self, found: Type, nesting: int = 0) -> Shape:
         if nesting > MAX_NESTING:
@@ -64,8 +65,13 @@ class ForeignShapes:
             return Shape(found, size, 1, most_align=_divisor_of(size))
         return Shape(found, size, size if isinstance(plain, Pointer) else self._abi.alignment_of_number(size))
 
+    def _is_from_library(self, structure: Structure) -> bool:
+        return structure.name.startswith("std::") or structure in self._nameless_in_library
+
     def _of_structure(self, structure: Structure, nesting: int) -> Shape:
         body, word = structure.body, self._abi.pointer_size
+        if self._is_from_library(structure):
+            self._nameless_in_library |= {member.type for member in body.members if not member.name}
         bases = [self.shape_of(base.type, nesting + 1) for base in body.bases]
         parts = self._parts_of(body, bases, nesting)
         # Some debug information lists the pointer to the vtable as a field, and some leaves a gap for it.
@@ -110,8 +116,10 @@ class ForeignShapes:
             if body.alignment is not None:
                 most = min(most, max(natural, body.alignment, body.member_alignment))
             least = max(least, _alignment_shown_by(parts, structure.size, most))
-        if structure.name.startswith("std::") and not any(part.shape.is_align_open for part in parts):
-            least = most = max(least, min(natural, most))  # a library's own headers settle its packing
+        if self._is_from_library(structure):  # its own headers see to it that it is not packed
+            least = max([least, *(min(part.shape.align, most) for part in parts)])
+            if body.alignment is None and "atomic" not in structure.name.lower():
+                most = max(least, min(natural, most))
         shape = shape._replace(align=least, most_align=most)
         if not self._abi.is_msvc:
             return shape
