@@ -233,6 +233,14 @@ def test_offsets_in_an_anonymous_member_count_from_either_start():
         types_of(text % 12, LINUX)
 
 
+def test_a_type_of_a_pdb_may_be_aligned_as_far_as_its_size_allows():
+    program = types_of("struct Pair { char c; void *p; }; struct Triple { char c; void *p, *q; };", WINDOWS)
+    assert types_of("struct A { char c; Triple it; };", WINDOWS, program)["A"].size == 32
+    assert types_of("struct A { char c; alignas(8) Pair it; };", WINDOWS, program)["A"].size == 24
+    with pytest.raises(MemscopeError, match="its alignment is from 8 to 16"):
+        types_of("struct A { char c; Pair it; };", WINDOWS, program)
+
+
 def test_ida():
     tank = {"__vftable": 0, "kind": 8, "gap10": 16, "fuel": 19, "mode": 24, "___u3": 28, "first": 32, "near": 40}
     assert layout(IDA, "Army::Tank", WINDOWS) == (48, tank)
