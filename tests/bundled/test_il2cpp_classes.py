@@ -6,17 +6,15 @@ from itertools import product
 import pytest
 
 from tests.support.child import WINDOWS
-from tests.support.il2cpp import LIBRARY_NAME, VERSIONS, Game
+from tests.support.il2cpp import LIBRARY_NAME, LOCAL, PLAYER, VERSIONS, Game, check_methods, check_objects
 from tests.support.manual import examples
 from tests.support.marks import both_widths, needs_x64
-from tests.support.traffic import bundled_server
 from tests.support.workloads import failure
 
 pytestmark = needs_x64
 # Wine is slow, so there each version has one width.
 BUILDS = list(zip(VERSIONS, (32, 64, 32, 64), strict=True) if WINDOWS else product(VERSIONS, (64, 32)))
 
-LOCAL = "il2cpp!Game.Player.Local"
 GENERIC = "il2cpp!System.Collections.Generic"
 FULL_NAMES = {
     "String": "il2cpp!System.String",
@@ -25,23 +23,6 @@ FULL_NAMES = {
     "List`1": f"{GENERIC}.List<int>",
     "Dictionary`2": f"{GENERIC}.Dictionary<int,float>",
 }
-PLAYER = {
-    "id": 1 << 40,
-    "alive": True,
-    "team": "Blue",
-    "health": 731,
-    "name": "Zoë",
-    "mood": "Angry",
-    "position": {"x": 1, "y": 2, "z": 3},
-    "stats": {"level": 4, "speed": 0.25},
-    "scores": [10, 20, 30],
-    "grid": [[1, 2, 3], [4, 5, 6]],
-    "levels": [5, -6, 7],
-    "path": [{"x": 1, "y": 2, "z": 3}, {"x": 4, "y": 5, "z": 6}],
-    "cooldowns": [{"key": 7, "value": 1.5}, {"key": 9, "value": 2.5}],
-    "unmade": 0,
-    "Gold": 55,
-}
 
 
 @pytest.fixture
@@ -49,47 +30,6 @@ def game(bundled, bits, tmp_path, request):
     with Game(*getattr(request, "param", (31, bits))) as game:
         bundled.ok("attach", pid=game.start(tmp_path).pid)
         yield game
-
-
-def names_of_instances(server, name, options="{}"):
-    rows = server.lua(f"return scanResults(findInstances('{name}', {options}).set)")
-    return sorted(server.lua(f"return readValue({row['address']}).name") for row in rows)
-
-
-def check_objects(server, game):
-    player = server.lua(f"return readValue({game.player}, nil, {{depth = 1}})")
-    assert {name: player[name] for name in PLAYER} == PLAYER
-    assert (player["target"]["name"], player["target"]["rage"]) == ("Dragon", 0.5)
-    assert player["items"] == [{"name": "Sword"}, {"name": "Key"}]
-    assert player["worn"] == [{"key": "hand", "value": {"name": "Sword"}}]
-    paths = (
-        f"{LOCAL}->health",
-        f"{LOCAL}->items[1]->name",
-        "il2cpp!Game.Player.Count",
-        "il2cpp!Game.Shop.Instance->coins",
-    )
-    assert [server.lua(f"return readValue('{path}')") for path in paths] == [731, "Key", 3, 12]
-    assert server.lua(f"return getClassName('[{LOCAL}->target]')") == "Game.Boss"
-    assert names_of_instances(server, "Player") == ["Bob", "Zoë"]
-    assert names_of_instances(server, "il2cpp!Game.Entity", "{derived = true}") == ["Bob", "Dragon", "Zoë"]
-
-
-def check_methods(server, code):
-    names = ("Game.Player::Hurt", "Game.Boss::Hurt", "{Game.Player::Heal(float)}", "Game.Item::CanDrop")
-    addresses = [server.lua(f"return getAddress('il2cpp!{name}')") for name in names]
-    assert addresses == [code["Hurt"], code["Hurt"], code["Heal"], code["folded"]]
-    assert [server.lua(f"return symbolAt({code[name] + 1})") for name in ("Hurt", "Heal", "Add")] == [
-        "il2cpp!Game.Player::Hurt+0x1",
-        "il2cpp!{Game.Player::Heal(float)}+0x1",
-        "il2cpp!{System.Collections.Generic.List<int>::Add}+0x1",
-    ]
-    shared = server.lua(f"return symbolAt({code['folded']})")
-    assert shared == "il2cpp!{Game.Player::IsHuman or 2 other methods}"
-    assert server.lua(f"return listIL2CppMethodsAt('{shared}')") == [
-        "Game.Player::IsHuman",
-        "Game.Item::CanDrop",
-        "System.Collections.Generic.List<int>::IsMutable",
-    ]
 
 
 @pytest.mark.parametrize("game", BUILDS, indirect=True, ids=str)
@@ -129,6 +69,7 @@ def test_what_has_no_answer_says_why(bundled, game):
     assert "not initialised" in bundled.lua_failure("UNKNOWN_TYPE", f"getType('{GENERIC}.List<double>')")["detail"]
     assert "weight" in [field["name"] for field in bundled.lua("return getType('il2cpp!Game.Unused').fields")]
     assert bundled.lua("return findInstances('Game.Unused', {derived = true}).count") == 0
+    assert bundled.lua("return findInstances('il2cpp!Util@Addons', {derived = true}).count") == 0
     game.play("use_lazy", 5)
     game.play("use_unused", 6)
     assert bundled.lua("return {readValue('il2cpp!Game.Lazy.Seed'), readValue('il2cpp!Game.Unused.Total')}") == [5, 6]
@@ -164,16 +105,21 @@ def test_the_session_of_the_manual(bundled, game):
     assert bundled.lua(f"while true do {names} {wanted} end end sleep(5) end") is True
 
 
-def test_a_late_start_a_read_only_server_and_a_dump(tmp_path):
-    with Game(27, 32) as game, bundled_server(tmp_path / "home", "--read-only") as server:
-        server.ok("attach", pid=game.pid)
-        assert "still starting" in server.lua_failure("INVALID_STATE", "getType('il2cpp!Game.Player')")["detail"]
+def test_a_freeze_ends_with_its_object(bundled, game):
+    health = game.player + game.truth()["Player"]["health"]
+    bundled.lua(f"freezeValue({health}, 'int32', 999)")
+    game.play("collect", game.player)
+    assert "collection" in bundled.lua(
+        "while not listFreezes()[1].stopped do sleep(5) end return listFreezes()[1].stopped"
+    )
+
+
+def test_a_runtime_that_starts_after_the_attach(bundled, tmp_path):
+    with Game(27, 64) as game:
+        bundled.ok("attach", pid=game.pid)
+        assert "still starting" in bundled.lua_failure("INVALID_STATE", "getType('il2cpp!Game.Player')")["detail"]
         game.start(tmp_path)
-        assert server.lua(f"return readValue('{LOCAL}->health')") == 731
-        code = game.truth()["code"]
-        server.lua(f"openDump(saveDump([[{tmp_path / 'game.dump'}]]).path)")
-        check_objects(server, game)
-        check_methods(server, code)
+        assert bundled.lua(f"return readValue('{LOCAL}->health')") == 731
 
 
 def test_an_unknown_layout_is_refused_with_what_was_found(bundled, game):

@@ -242,6 +242,7 @@ COMMAND(start) {
 
 COMMAND(hurt) { return Player_Hurt((char *)LOCAL, number); }
 COMMAND(respawn) { return (uintptr_t)(LOCAL = new_player(PLAYER, "Again", number)); }
+COMMAND(collect) { return gc_free((void *)(uintptr_t)number), 1; }
 COMMAND(update) { return start_thread(Player_Update); }
 COMMAND(use_lazy) { return STATIC_FIELD(int, run_cctor(LAZY), "Seed") = number; }
 COMMAND(use_unused) { return STATIC_FIELD(int, run_cctor(UNUSED), "Total") = number; }

@@ -14,6 +14,7 @@ _BOTTOM = 1024  # the blocks of one lower index
 _TOP = {8: 2048, 4: 1024}  # by the size of a pointer. In 64 bits the upper index is a hash table
 _IS_FREE = 4
 _MAX_CHAIN = 16
+_MAX_JUMPS = 256  # each of up to 16 MiB
 
 
 class BlockHeader(NamedTuple):
@@ -65,6 +66,18 @@ class Heap:
             if size and offset % size == 0 and (offset == 0 or offset + size <= _BLOCK):
                 yield address
 
+    def slot_around(self, address: int) -> Span | None:
+        """Return the room for one object that an address lies in. It may be free."""
+        block = address - address % _BLOCK
+        for _ in range(_MAX_JUMPS):
+            if not 0 < (back := self._entry(block)) < _BLOCK:
+                break
+            block -= back * _BLOCK
+        if not (size := self._object_size(block)):
+            return None
+        start = address - (address - block) % size
+        return Span(start, start + size) if self.starts_object(start) else None
+
     def spans(self) -> list[Span]:
         """Return the stretches of address space that the heap has blocks in."""
         size, read = _BLOCK * _BOTTOM, cached(self._view.read_some)
@@ -73,17 +86,21 @@ class Heap:
 
     def _object_size(self, block: int) -> int:
         """Return the size of the objects that start in a block, or 0 if none does."""
-        read, layout = self._view.read_some, layout_of(BlockHeader, self._view.arch)
+        place, layout = self._entry(block), layout_of(BlockHeader, self._view.arch)
+        if place < _BLOCK or len(data := self._view.read_some(place, layout.size)) < layout.size:
+            return 0
+        header = layout.unpack(data)
+        return header.object_size if header.block == block and not header.flags & _IS_FREE else 0
+
+    def _entry(self, block: int) -> int:
+        """Return the address of a block's header, or within a large object how many blocks to go back, or 0."""
+        read = self._view.read_some
         key, number = divmod(block // _BLOCK, _BOTTOM)
         if not (index := self._indices.get(key) or self._chain(key % _TOP[self._width], read).get(key)):
             return 0
         if key:  # the empty index has the key 0 too
             self._indices[key] = index
-        place = int.from_bytes(read(index + number * self._width, self._width), "little")
-        if place < _BLOCK or len(data := read(place, layout.size)) < layout.size:
-            return 0  # a small number says how far back a large object begins
-        header = layout.unpack(data)
-        return header.object_size if header.block == block and not header.flags & _IS_FREE else 0
+        return int.from_bytes(read(index + number * self._width, self._width), "little")
 
     def _chain(self, slot: int, read: Callable[[int, int], bytes]) -> dict[int, int]:
         """Return the lower indices in one slot of the upper, by their keys."""

@@ -7,7 +7,7 @@ from memscope_mcp._contrib.il2cpp.runtime import Il2Cpp
 from memscope_mcp._contrib.managed.classes import Element
 from memscope_mcp._contrib.managed.source import ManagedTypes
 from memscope_mcp.errors import Code, MemscopeError, quoted
-from memscope_mcp.plugins.runtime import InstanceSource, NamedCode, NameSource, Span
+from memscope_mcp.plugins.runtime import InstanceSource, NamedCode, NameSource, Resident, Span
 
 
 class MethodNames(NameSource):
@@ -58,13 +58,12 @@ class Instances(InstanceSource):
     def first_words(self, fits: Callable[[str], bool], *, derived: bool) -> Mapping[int, str] | None:
         if not (known := self._runtime.known_if_ready()):
             return None
-        classes = known.all()
-        wanted = {found for found in classes if fits(found.name)}
+        names, classes = self._types.class_names(), known.all()
+        wanted = {found for found in classes if fits(found.name) or fits(names.unique(found))}
         if not wanted:
             return None
         if derived:
             wanted |= {found for found in classes if not wanted.isdisjoint(self._types.lineage(found))}
-        names = self._types.class_names()
         return {made: names.unique(found) for found in wanted if (made := known.made(found))}
 
     def places(self) -> Sequence[Span]:
@@ -72,3 +71,11 @@ class Instances(InstanceSource):
 
     def live(self, hits: Any) -> Iterable[int]:
         return self._runtime.required_library().heap.result().objects_among(hits.tolist())
+
+    def object_around(self, address: int) -> Resident | None:
+        if not self._runtime.known_if_ready():
+            return None
+        slot = self._runtime.required_library().heap.result().slot_around(address)
+        if not slot or not (found := self._runtime.class_of_object(slot.start)):
+            return None
+        return Resident(slot.start, slot.end - slot.start, (slot.start, found.address))
