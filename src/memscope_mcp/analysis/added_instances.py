@@ -54,11 +54,13 @@ class AddedInstanceSearch:
         words = WritableWords(self._program, self._workers, self._token, within=within)
         parts = words.map(partial(holders, np.array(sorted(classes), words.dtype)))
         hits = np.concatenate([np.empty(0, np.int64), *parts]).reshape(-1, 2)
-        live = np.fromiter(source.live(hits[:, 0]), np.int64)
+        live = np.asarray(source.live(hits[:, 0]), np.int64)
+        is_live = np.zeros(len(hits), bool)
+        is_live[np.searchsorted(hits[:, 0], live)] = True
         status = words.status
         if self._program.dump and source.epoch() is None:  # objects may be in two places, or marked in their headers
             status = status._replace(read_gaps_detected=True)
-        return hits[np.isin(hits[:, 0], live)].reshape(-1), status
+        return hits[is_live].reshape(-1), status
 
 
 def _fits(pattern: str, name: str) -> bool:

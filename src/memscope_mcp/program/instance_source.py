@@ -30,7 +30,7 @@ class InstanceSource:
         return None
 
     def live(self, hits: Any) -> Iterable[int]:
-        """Return those of the hits, a rising NumPy array of addresses, at which an object lives."""
+        """Return, those of the hits at which an object lives. They are a NumPy array of rising addresses."""
         return list(hits)
 
     def epoch(self) -> int | None:

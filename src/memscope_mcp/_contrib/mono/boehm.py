@@ -11,9 +11,9 @@ import numpy as np
 
 from memscope_mcp._contrib.managed.accessors import Accessors
 from memscope_mcp._contrib.managed.formulas import Read
-from memscope_mcp._contrib.mono.heap import Heap, Numbers, Pace, bit_is_set, column, rows_at
+from memscope_mcp._contrib.mono.heap import Heap, Numbers, Pace, bit_is_set, blocks_of, close_rows_at, column, rows_at
 from memscope_mcp.address import rounded_up
-from memscope_mcp.plugins.runtime import U8, U16, Module, TargetView, Word, cached, layout_of
+from memscope_mcp.plugins.runtime import U8, U16, Module, TargetView, Word, layout_of
 
 _BLOCK = 4096
 _INDEXED = 1024  # blocks in one index
@@ -88,13 +88,11 @@ class Boehm(Heap):
         return self._count()
 
     def in_use(self, addresses: Numbers) -> Numbers:
-        blocks, numbers = np.unique(addresses - addresses % _BLOCK, return_inverse=True)
-        indices, read = self._indices(), cached(self._view.read_some)
-        headers = [self._entry(indices, block, read) for block in blocks.tolist()]
-        headers = [header if header >= _BLOCK else 0 for header in headers]
-        rows = rows_at(read, headers, self._marks + self._marks_size)
+        blocks, numbers = blocks_of(addresses, _BLOCK)
+        read = self._view.read_some
+        rows = close_rows_at(read, self._headers(blocks), self._marks + self._marks_size)
         sizes = self._sizes(rows, read)[numbers]
-        offsets = addresses % _BLOCK
+        offsets = addresses & (_BLOCK - 1)
         is_slot = (sizes > 0) & (offsets % np.maximum(sizes, 1) == 0)
         is_slot &= np.where(sizes > _LARGEST_SMALL, offsets == 0, offsets + sizes <= _BLOCK)
         if self._collecting and self._marking and not self._view.number(self._marking, 4):
@@ -139,6 +137,16 @@ class Boehm(Heap):
             sizes *= self._word
         in_use: Numbers = sizes * (is_used & (rows[:, offsets["kind"]] != _UNCOLLECTABLE))
         return in_use
+
+    def _headers(self, blocks: Numbers) -> Numbers:
+        """Return the address of each block's header, or 0."""
+        keys, numbers = np.divmod(blocks // _BLOCK, _INDEXED)
+        headers = np.zeros(len(blocks), np.int64)
+        for key, index in self._indices().items():
+            if (is_here := keys == key).any():
+                entries = np.frombuffer(self._view.read(index, _INDEXED * self._word), f"<u{self._word}")
+                headers[is_here] = entries[numbers[is_here]]
+        return np.where(headers < _BLOCK, 0, headers)
 
     def _entry(self, indices: dict[int, int], block: int, read: Read) -> int:
         key, number = divmod(block // _BLOCK, _INDEXED)

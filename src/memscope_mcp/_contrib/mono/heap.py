@@ -12,6 +12,7 @@ from memscope_mcp._contrib.managed.formulas import Read
 Numbers: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 _CALM_SECONDS = 1.0
+_PAGE = 4096
 
 
 class Pace:
@@ -37,7 +38,7 @@ class Heap(ABC):
 
     @abstractmethod
     def in_use(self, addresses: Numbers) -> Numbers:
-        """Return for each address whether the collector may have a live object that starts there."""
+        """Return for each of some rising addresses whether the collector may have a live object that starts there."""
 
     @abstractmethod
     def starts_before(self, address: int) -> Iterable[int]:
@@ -62,6 +63,24 @@ def rows_at(read: Read, addresses: Iterable[int], size: int) -> Numbers:
     """Return a row of bytes for each address, with zeros for what cannot be read."""
     rows = [read(address, size).ljust(size, b"\0") for address in addresses]
     return np.frombuffer(b"".join(rows), np.uint8).reshape(-1, size)
+
+
+def close_rows_at(read: Read, addresses: Numbers, size: int) -> Numbers:
+    """Like `rows_at`, with one read for all that begin in the same page."""
+    rows, order = np.zeros((len(addresses), size), np.uint8), np.argsort(addresses)
+    for group in np.split(order, np.flatnonzero(np.diff(addresses[order] // _PAGE)) + 1):
+        places = addresses[group]
+        first, length = int(places[0]), int(places[-1] - places[0]) + size
+        data = read(first, length).ljust(length, b"\0")
+        rows[group] = np.ndarray((length - size + 1, size), np.uint8, data, strides=(1, 1))[places - first]
+    return rows
+
+
+def blocks_of(addresses: Numbers, size: int) -> tuple[Numbers, Numbers]:
+    """Return the blocks that some rising addresses lie in, and for each address the number of its block."""
+    blocks = addresses & -size
+    is_first = np.diff(blocks, prepend=-1) != 0
+    return blocks[is_first], np.cumsum(is_first) - 1
 
 
 def column(rows: Numbers, offset: int, size: int) -> Numbers:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memscope_mcp._contrib.managed.accessors import Accessors
-from memscope_mcp._contrib.mono.heap import Heap, Numbers, Pace, bit_is_set, column, rows_at
+from memscope_mcp._contrib.mono.heap import Heap, Numbers, Pace, bit_is_set, blocks_of, column, rows_at
 from memscope_mcp.address import rounded_up
 from memscope_mcp.plugins.runtime import I32, I64, U16, U32, Module, Span, TargetView, Word, layout_of
 
@@ -108,7 +108,7 @@ class SGen(Heap):
             in_use[~is_young] = self._in_blocks(addresses[~is_young])
         for index in np.flatnonzero(~is_young & ~in_use):
             in_use[index] = self._is_large(int(addresses[index]))
-        in_use &= addresses % _ALIGNMENT == 0
+        in_use &= addresses & (_ALIGNMENT - 1) == 0
         return in_use
 
     def starts_before(self, address: int) -> Iterable[int]:
@@ -181,9 +181,9 @@ class SGen(Heap):
         return size if is_slot else 0
 
     def _in_blocks(self, addresses: Numbers) -> Numbers:
-        blocks, numbers = np.unique(addresses - addresses % _BLOCK, return_inverse=True)
+        blocks, numbers = blocks_of(addresses, _BLOCK)
         heads, states, sizes = self._heads(blocks.tolist())
-        offsets, size = addresses % _BLOCK, sizes[numbers]
+        offsets, size = addresses & (_BLOCK - 1), sizes[numbers]
         is_slot = (size > 0) & (offsets >= self._first_slot) & (offsets + size <= _BLOCK)
         is_slot &= (offsets - self._first_slot) % np.maximum(size, 1) == 0
         is_marked = bit_is_set(heads, numbers, self._block.size, offsets // _ALIGNMENT)
