@@ -27,6 +27,8 @@ class Species:
     """A variable that it never reads once it is running."""
     refusable: Sequence[str] = ()
     """The kinds of operation that the manual says are refused in such a program."""
+    plugin: str | None = None
+    """The bundled plugin for its runtime."""
 
 
 def _mono(collector: str) -> Species:
@@ -36,6 +38,7 @@ def _mono(collector: str) -> Species:
         jobs=("heap", "malloc", "io", "threads", "timer"),
         modules=("mono", "libc.so"),
         hard_functions=("libc.so.6!malloc", "libc.so.6!sem_post", "libc.so.6!pthread_create"),
+        plugin="mono",
     )
 
 

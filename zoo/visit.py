@@ -9,7 +9,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from random import Random
 
+from memscope_mcp.plugins import bundled
 from zoo.animal import LATE_TIMER_SECONDS, Animal
+from zoo.managed import use_plugin
 from zoo.operations import Operations
 from zoo.places import Places
 from zoo.record import FatalHarmError, Record
@@ -42,6 +44,7 @@ STEPS_IN_A_ROUND = {
     "stacks": 3,
     "dump": 1,
     "read-only dump": 1,
+    "plugin": 1,
     "drum": 1,
     "kill": 1,
 }
@@ -62,6 +65,7 @@ def visit(
     A brief round has each kind once.
     """
     record, start = Record(species.name, seed), time.monotonic()
+    kinds = [kind for kind in kinds if kind != "plugin" or species.plugin]
     with ExitStack() as cleanup:
         folder = Path(tempfile.mkdtemp(prefix="memscope-zoo-"))
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -117,7 +121,12 @@ class Visit:
         # With a generator of its own, a step that timing has changed does not change the later ones.
         random = Random(f"{self._record.seed} {self._record.animal} {self._steps_taken}")
         operations = self._operations(self._server, random)
-        others = {"read-only dump": self._dump_read_only, "drum": self._drum, "kill": self._kill}
+        others = {
+            "read-only dump": self._dump_read_only,
+            "plugin": self._use_plugin,
+            "drum": self._drum,
+            "kill": self._kill,
+        }
         with operations.noting_refusal():
             (OPERATIONS | others)[kind](operations)
         self._animal.check_health()
@@ -145,6 +154,13 @@ class Visit:
         reader = self._operations(self._attach_new_server("--read-only"), operations.random)
         self._kill_during(reader, lambda: reader.dump("read-only dump"))
 
+    def _use_plugin(self, operations: Operations) -> None:
+        """Have a second server, which has the animal's plugin, work on its objects."""
+        bundled.install(self._animal.species.plugin, self._folder / "plugin home" / "plugins", force=True)
+        server = self._attach_new_server(home="plugin home")
+        use_plugin(self._operations(server, operations.random))
+        server.finish()
+
     def _kill_during(self, operations: Operations, operation: Callable[[], None]) -> None:
         """Run an operation once to learn how long it takes, and then again and again until its server is killed."""
         share_of_duration, start = operations.random.random(), time.monotonic()
@@ -162,8 +178,8 @@ class Visit:
     def _operations(self, server: Server, random: Random) -> Operations:
         return Operations(server, self._animal, self._places, self._record, random, self._folder)
 
-    def _attach_new_server(self, *flags: str) -> Server:
-        server = Server(self._folder / "home", *flags, is_verbose=self._is_verbose)
+    def _attach_new_server(self, *flags: str, home: str = "home") -> Server:
+        server = Server(self._folder / home, *flags, is_verbose=self._is_verbose)
         self._cleanup.callback(server.close)
         self._animal.await_start()
         try:

@@ -28,7 +28,7 @@ FULL_NAMES = {
 @pytest.fixture
 def game(bundled, bits, tmp_path, request):
     with Game(*getattr(request, "param", (31, bits))) as game:
-        bundled.ok("attach", pid=game.start(tmp_path).pid)
+        assert bundled.ok("attach", pid=game.start(tmp_path).pid)["runtime"] == "il2cpp"
         yield game
 
 

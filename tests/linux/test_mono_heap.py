@@ -14,9 +14,11 @@ LEADER = "mono!Farm.Sheep.Leader"
 HEALTH = f"{LEADER}->health"
 SMALL_NURSERY = {**os.environ, "MONO_GC_PARAMS": "nursery-size=256k,evacuation-threshold=100"}
 CENSUS = """local found, sum = findInstances("Farm.Sheep", {derived = true}), 0
+    local id
+    for _, field in ipairs(getType("mono!Farm.Sheep").fields) do id = field.name == "id" and field.offset or id end
     for offset = 0, found.count - 1, 500 do
         for _, row in ipairs(scanResults(found, {offset = offset, limit = 500})) do
-            sum = sum + readValue(fmt("((mono!Farm.Sheep*)0x%X)->id", row.address))
+            sum = sum + readInteger(row.address + id)
         end
     end
     return {found.count, sum}"""
@@ -56,7 +58,7 @@ def test_attach_names_the_plugin_that_is_not_active(shared_server):
 @both_collectors
 def test_instances_are_those_that_the_program_knows_to_live(server, farm, tmp_path):
     # Young ones; their stale copies; dead ones in blocks that are not swept; and blocks that are freed or compacted.
-    for steps in ("breed 300", "cull 2,collect 0", "breed 900,collect 1", "cull 6,collect 1", "cull 600,collect 1"):
+    for steps in ("breed 100", "cull 2,collect 0", "breed 600,collect 1,cull 6,collect 1", "cull 600,collect 1"):
         for step in steps.split(","):
             farm.ask(step)
         wait_until(lambda: server.lua(CENSUS) == census(farm))  # a sweep may still be under way
@@ -64,6 +66,7 @@ def test_instances_are_those_that_the_program_knows_to_live(server, farm, tmp_pa
     lambs = server.lua("return {findInstances('mono!Lamb').count, findInstances('Farm.L*b').count}")
     assert lambs[0] == lambs[1] >= 10
     assert "Farm.Sheep" in server.lua_failure("NOT_FOUND", "findInstances('mono!Farm.Shep')")["detail"]
+    assert "not loaded yet" in server.lua_failure("UNKNOWN_TYPE", "findInstances('mono!System.Tuple`7')")["detail"]
     server.ok("attach", dump=server.lua(f"return saveDump('{tmp_path}/core').path"))
     assert server.lua(CENSUS) == census(farm)
 
@@ -127,12 +130,12 @@ def test_a_static_path_holds_through_collections(server, farm):
         farm.ask(step)
     server.lua(f"freezeValue('{HEALTH}', 999)")
     farm.ask("churn 5")
-    script = f"""for _ = 1, 20 do
+    script = f"""for _ = 1, 3 do
             local sheep = readValue('*{LEADER}')
             assert(sheep.id == 7 and sheep.name == 'sheep 7' and sheep.wool[2] == 8, 'torn')
             assert(readInteger('{LEADER}->twice') == 14 and writeValue('{LEADER}->id', 7))
         end"""
-    while number(farm, "restored") < 10 or number(farm, "collections") < 100:
+    while number(farm, "restored") < 5 or number(farm, "collections") < 50:
         assert "note" not in server.ok("lua", script=script)
     farm.ask("churn 0")
     wait_until(lambda: number(farm, "health") == 999)

@@ -5,6 +5,18 @@ using System.Linq;
 using System.Runtime.InteropServices;
 using System.Threading;
 
+// What the mono plugin finds and freezes. Nothing reads its mood.
+class Mascot {
+    public static Mascot Current = new Mascot(0);
+    public int number, mood;
+    public string name;
+
+    public Mascot(int number) {
+        this.number = number;
+        name = number.ToString();
+    }
+}
+
 static class Program {
     // These make each collection take a while.
     static readonly string[] kept = Enumerable.Range(0, 200000).Select(number => number.ToString()).ToArray();
@@ -15,7 +27,9 @@ static class Program {
 
     static void Heap() {
         var rows = Enumerable.Range(0, 2000).Select(number => number.ToString()).ToList();
+        Mascot.Current = new Mascot(Mascot.Current.number + 1);
         GC.Collect();
+        Check(Mascot.Current.name == Mascot.Current.number.ToString(), "name of the mascot");
         Check(rows.Sum(text => int.Parse(text)) == 1999000 && kept[123456] == "123456", "texts after a collection");
     }
 

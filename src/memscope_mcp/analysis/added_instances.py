@@ -1,12 +1,12 @@
 """Finds the objects of a class that a plugin's runtime knows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
 
 import numpy as np
 
-from memscope_mcp.analysis.instances import ObjectSet, holders
+from memscope_mcp.analysis.instances import InstanceSearch, ObjectSet, holders
 from memscope_mcp.cancel import Token
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.program.collectors import steadily
@@ -25,25 +25,44 @@ class AddedInstanceSearch:
         self._workers = workers
         self._token = token
 
-    def run(self, name: str, storage: Storage, *, derived: bool) -> ObjectSet | None:
-        """Return the set, or None if the name is not that of a plugin's class."""
-        sources = self._program.instance_sources
+    def run(self, name: str, storage: Storage, *, derived: bool) -> ObjectSet:
+        """Return the objects of a plugin's class of this name, or else those of a C++ class."""
+        sources = dict(self._program.instance_sources)
         label, mark, pattern = name.partition("!")
-        if mark and label.casefold() in sources:
+        if is_named := bool(mark) and label.casefold() in sources:
             sources = {label.casefold(): sources[label.casefold()]}
-        else:
-            label, pattern = "", name
-        pattern = pattern.strip().removeprefix("{").removesuffix("}")
-        for source in list(sources.values()):
-            classes = source.first_words(partial(_fits, pattern), derived=derived)
+        pattern = (pattern if is_named else name).strip().removeprefix("{").removesuffix("}")
+        failure = None
+        for source in sources.values():
+            try:
+                classes = source.first_words(partial(_fits, pattern), derived=derived)
+            except MemscopeError as error:
+                failure = failure or error  # which must not stand in the way of a C++ class
+                continue
             if classes is not None:
                 found, status = steadily(self._program, partial(self._search, source, classes))
                 return ObjectSet(f"objects of {name}", storage.keep(found), classes, {}, status)
-        if label:
-            types = self._program.types.catalog.added.get(label.casefold())
-            near = suggestion(pattern, types.names() if types else ())
-            raise MemscopeError(Code.NOT_FOUND, f"{label} has no class {quoted(pattern)}.{near}")
-        return None
+        if is_named:
+            raise failure or MemscopeError(
+                Code.NOT_FOUND, f"{label} has no class {quoted(pattern)}.{self._nearest(sources, pattern)}"
+            )
+        try:
+            return InstanceSearch(self._program, self._workers, self._token).run(name, storage, derived=derived)
+        except MemscopeError as error:
+            if error.error is not Code.NOT_FOUND:
+                raise
+            if not failure and (near := self._nearest(sources, pattern)):
+                failure = MemscopeError(Code.NOT_FOUND, f"No loaded class is {quoted(pattern)}.{near}")
+            raise failure or error from None
+
+    def _nearest(self, labels: Iterable[str], name: str) -> str:
+        """Offer names that are spelled much like this one. A source raises if its class is not loaded yet."""
+        names: list[str] = []
+        for label in labels:
+            if types := self._program.types.catalog.added.get(label):
+                types.types_named(name)
+                names += types.names()
+        return suggestion(name, names if "." in name else {each.rpartition(".")[2] for each in names})
 
     def _search(self, source: InstanceSource, classes: Mapping[int, str]) -> tuple[Array, Status]:
         """Return each object's address and first word, in one flat array."""
@@ -58,8 +77,8 @@ class AddedInstanceSearch:
         is_live = np.zeros(len(hits), bool)
         is_live[np.searchsorted(hits[:, 0], live)] = True
         status = words.status
-        if self._program.dump and source.epoch() is None:  # objects may be in two places, or marked in their headers
-            status = status._replace(read_gaps_detected=True)
+        if self._program.dump and source.epoch() is None:
+            status = Status("collecting").after(status)
         return hits[is_live].reshape(-1), status
 
 

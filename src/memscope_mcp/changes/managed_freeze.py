@@ -108,6 +108,8 @@ class ManagedFreeze(Freeze):
             raise MemscopeError(Code.INVALID_STATE, "A newer freeze leads to the same place.")
         if resident and resident.may_move_soon and not is_held and epoch is not None:
             return False
+        if address != self.address and self.place and isinstance(self.place.lifetime, Tenancy):
+            self.place.lifetime.let_go()
         place = self.places.pop(address, None)
         if not place or not place.lifetime.is_alive():
             place = Place(Tenancy(program, address, resident))

@@ -22,6 +22,7 @@ _SAMPLE = 5
 _CAUSES = {
     Stop.TIMEOUT: "the time ran out; give it more, narrow the scope, or for paths lower max_depth or max_offset",
     Stop.TARGET_CHANGED: "the attachment was refreshed meanwhile",
+    "collecting": "the dump was saved during a garbage collection, so objects may be missing or there twice",
     "max_results": "as is usual, more paths fit than options.max_results, and the likeliest come first",
     "search_limit": "the search kept only the likeliest pointers; a smaller max_offset or max_depth avoids that",
 }

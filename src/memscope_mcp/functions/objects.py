@@ -103,15 +103,12 @@ class Objects(SetFunctions):
         so is a mere copy of its first word, above all on_stack. A runtime's plugin adds its classes, as in
         "mono!Game.Player", and leaves out the objects that it can tell are dead."""
         from memscope_mcp.analysis.added_instances import AddedInstanceSearch
-        from memscope_mcp.analysis.instances import InstanceSearch
 
         fields = option_fields(options, "derived", "timeout_ms")
         with self.session.lease() as lease:
-            means = (lease.program, self.parts.scanner.workers, self.token(lease, fields))
-            storage, derived = self.storage(), fields.boolean("derived")
-            found = AddedInstanceSearch(*means).run(name, storage, derived=derived)
-            if found is None:
-                found = InstanceSearch(*means).run(name, storage, derived=derived)
+            search = AddedInstanceSearch(lease.program, self.parts.scanner.workers, self.token(lease, fields))
+            derived = fields.boolean("derived")
+            found = search.run(name, self.storage(), derived=derived)
             if not found.count and not derived:
                 self.engine.run.note(f"No object is of {quoted(name)} itself; derived = true adds its subclasses.")
             return self.keep(lease, found)

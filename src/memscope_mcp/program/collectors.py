@@ -126,11 +126,17 @@ class Tenancy:
         self.signs = ["collector"]
         self._program = program
         self._tenure = resident and resident.tenure
+        self._left_in: Epoch | None = None
+
+    def let_go(self) -> None:
+        """Note that nobody looks at it any more, so that the next collection could replace it unseen."""
+        self._left_in = self._left_in or epoch_of(self._program) or ()
 
     def is_alive(self) -> bool:
         if not self.ending:
             resident = resident_at(self._program, self.address)
-            if (resident and resident.tenure) != self._tenure:
+            is_out_of_sight = self._left_in is not None and self._left_in != epoch_of(self._program)
+            if is_out_of_sight or (resident and resident.tenure) != self._tenure:
                 self.ending = "a collection may have moved or freed its object"
         return not self.ending
 
