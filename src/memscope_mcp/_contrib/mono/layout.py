@@ -13,7 +13,7 @@ from typing import TypeVar
 from memscope_mcp._contrib.managed.accessors import Accessors, Slot, slot_of
 from memscope_mcp._contrib.managed.classes import Element
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.plugins.runtime import Module, TargetView
+from memscope_mcp.plugins.runtime import Module, TargetView, cached
 
 _T = TypeVar("_T")
 _CLASS_SIZE, _IMAGE_SIZE, _DOMAIN_SIZE = 0x200, 0x1000, 0x400  # no build's are larger
@@ -27,10 +27,15 @@ class MonoLayout:
     def __init__(self, view: TargetView, module: Module) -> None:
         self.module = module
         self.accessors = Accessors(
-            module.name, view.read_code, partial(view.export, module), view.pointer_size, view.platform == "windows"
+            module.name,
+            cached(view.read_code),
+            partial(view.export, module),
+            view.pointer_size,
+            view.platform == "windows",
         )
         self._view = view
         self._word = view.pointer_size
+        self._read_some = cached(view.read_some)  # the searches read the same pages again and again
         self._read_accessors()
         self._read_globals()
         self._check_classes()
@@ -40,6 +45,7 @@ class MonoLayout:
         self._find_fields()
         self._find_assemblies()
         self._find_domains_vtables()
+        self._read_some = view.read_some
         slots = [slot for name, slot in vars(self).items() if name.startswith("class_") and isinstance(slot, Slot)]
         self.class_size = max(
             self.class_type + 2 * self._word, *(slot.end for slot in slots if slot != self.class_next)
@@ -231,7 +237,7 @@ class MonoLayout:
 
     def _read(self, address: int, size: int) -> bytes:
         """A search tries many stray pointers, and the view takes long to explain each failure."""
-        if len(data := self._view.read_some(address, size)) < size:
+        if len(data := self._read_some(address, size)) < size:
             raise MemscopeError(Code.READ_ERROR, f"Cannot read 0x{address:X}.")
         return data
 

@@ -1,0 +1,41 @@
+"""The mono plugin, on a program with many classes."""
+
+import statistics
+import subprocess
+from pathlib import Path
+
+from benchmarks.report import Report, at_most, duration, expect, seconds
+from tests.support.child import WINDOWS
+from tests.support.mono import Managed, server_with_mono
+
+CLASSES, ROUNDS = 20_000, 5
+_LIST = 'return #findTypes("mono!*", 100000)'
+
+
+def measure(report: Report, home: Path) -> None:
+    if WINDOWS:  # where there is no Mono
+        return
+    report.section("Managed runtimes")
+    with Managed() as game, server_with_mono(home / "mono") as server:
+        game.ask("Run", _many_classes(home))
+        first, again = [], []
+        for _ in range(ROUNDS):
+            server.ok("attach", pid=game.pid)
+            first.append(seconds(lambda: server.lua(_LIST)))
+            again.append(seconds(lambda: server.lua(_LIST)))
+        expect(server.lua('return #findTypes("mono!Many.*", 100000)'), CLASSES)
+        loaded = server.lua(_LIST)
+    report.row(
+        f"Listing {loaded:,} loaded Mono classes",
+        at_most(statistics.median(first) * 10_000 / loaded, 1, "s for each 10,000"),
+        f"{duration(statistics.median(again))} for all, the next time",
+    )
+
+
+def _many_classes(home: Path) -> Path:
+    """Compile a program that loads all its classes."""
+    classes = "".join(f"class C{number} {{ public int health; public string name; }}\n" for number in range(CLASSES))
+    main = "class Loader { static void Main() { typeof(Loader).Assembly.GetTypes(); } }"
+    (home / "Many.cs").write_text(f"namespace Many {{ {classes} }} {main}")
+    subprocess.run(["mcs", "-warn:0", home / "Many.cs"], check=True)
+    return home / "Many.exe"
