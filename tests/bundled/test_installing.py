@@ -18,6 +18,7 @@ def test_the_commands(tmp_path):
     path = tmp_path / "plugins" / "netcap.py"
     assert [line.partition(": ")[0] for line in command(tmp_path, "list-plugins")[1].splitlines()] == [
         "il2cpp",
+        "mono",
         "netcap",
     ]
     assert command(tmp_path, "install-plugin", "netcap") == (0, f"installed netcap -> {path}\n")
@@ -27,13 +28,14 @@ def test_the_commands(tmp_path):
     assert command(tmp_path, "install-plugin", "netcap", "--force")[0] == 0
     assert len(path.read_text().splitlines()) < 10
     status, text = command(tmp_path, "install-plugin", "../x")
-    assert (status, "il2cpp, netcap" in text) == (1, True)
+    assert (status, "il2cpp, mono, netcap" in text) == (1, True)
 
 
-def test_both_fit_the_instructions(bundled):
-    assert bundled.lua("return getLoadedExtensions()")[7:] == ["il2cpp", "netcap"]
+def test_all_fit_the_instructions(bundled):
+    assert bundled.lua("return getLoadedExtensions()")[7:] == ["il2cpp", "mono", "netcap"]
     text = bundled.client.instructions
     assert (len(text.encode()) <= 2048, "startCapture" in text, "readIL2CppString" in text) == (True, True, True)
+    assert "mono!Game.Player.Local->health" in text
 
 
 def test_help_names_those_that_are_not_installed(shared_server):
@@ -52,4 +54,4 @@ def test_another_plugin_keeps_the_name_export_pcap(tmp_path):
     for file in ("a", "z"):  # loaded before netcap, and after it
         write_plugin(tmp_path / file, file, "return {'exportPcap': lambda: 'mine'}")
         with bundled_server(tmp_path / file) as server:
-            assert server.lua("return {exportPcap(), #getLoadedExtensions()}") == ["mine", 10]
+            assert server.lua("return {exportPcap(), #getLoadedExtensions()}") == ["mine", 11]
