@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.arch import flow, iced
@@ -12,6 +12,7 @@ from memscope_mcp.program.code import TargetCode
 from memscope_mcp.program.pages import region_at
 from memscope_mcp.program.program import Program
 
+_MOST_INSTRUCTIONS = 1000
 _WAY_OUT = "Nothing was written. patchBytes(address, bytes, {allow_partial = true}) writes it as it is."
 
 
@@ -60,6 +61,27 @@ def check_whole_instructions(program: Program, address: int, data: bytes) -> Non
         Code.UNSAFE_PATCH,
         f"The new bytes {cause}, and the code after them would decode differently{remedy}. {_WAY_OUT}",
     )
+
+
+def whole_instructions(program: Program, code: TargetCode, address: int, count: int) -> list[iced.Instruction]:
+    """Return `count` instructions from `address` on, or raise unless one begins there and all are of one function."""
+    if not 1 <= count <= _MOST_INSTRUCTIONS:
+        raise MemscopeError(Code.INVALID_ARGUMENT, f"count must be from 1 to {_MOST_INSTRUCTIONS}.")
+    program.read(address, 1)
+    describe, region = program.symbols.describe, region_at(program.memory, address)
+    if not region or not region.executable:
+        hint = 'watchMemory(address, size, "write") finds the instructions that write to a variable.'
+        raise MemscopeError(Code.UNSAFE_PATCH, f"{describe(address)} is not in executable memory.", hint=hint)
+    if (over := code.instruction_over(address)) and over.ip != address:
+        detail = f"{describe(address)} is inside `{over}`, which begins at {describe(over.ip)}. Nothing was written."
+        raise MemscopeError(Code.UNSAFE_PATCH, detail)
+    function = program.symbols.function_at(address)
+    end = function.end if function else region.end
+    valid = takewhile(lambda each: not each.is_invalid and each.next_ip <= end, code.decode(address))
+    if len(instructions := list(islice(valid, count))) < count:
+        detail = f"{'Its function' if function else 'The code'} has only {len(instructions)} instructions from "
+        raise MemscopeError(Code.UNSAFE_PATCH, f"{detail}{describe(address)} on. Nothing was written.")
+    return instructions
 
 
 def _lies_in_a_function(program: Program, address: int) -> bool:

@@ -22,14 +22,23 @@ _CODE_SEARCHED = 4096
 
 
 def patch(
-    writer: Writer, address: int, data: bytes, kind: Kind | None = Kind.PATCH, *, allows_partial: bool = False
+    writer: Writer,
+    address: int,
+    data: bytes,
+    kind: Kind | None = Kind.PATCH,
+    *,
+    allows_partial: bool = False,
+    expected: bytes | None = None,
 ) -> None:
     """Write at a moment when no thread is inside the bytes, or is to return into the middle of a new instruction.
 
-    With `kind` None it undoes the newest change that replaced `data`. Raises `UNSAFE_PATCH` if no such moment comes.
+    With `kind` None it undoes the newest change that replaced `data`. Raises `UNSAFE_PATCH` if no such moment comes,
+    or if other bytes than the `expected` ones are there at that moment.
     """
     writer.check_writable(address, len(data), forced=True)
     undone = None if kind else _change_that_replaced(writer, address, data)
+    if undone and undone.kind is Kind.PATCH:
+        expected = undone.new
     occupant = checked_occupant(writer.program, address)
     if kind and not allows_partial:
         check_whole_instructions(writer.program, address, data)
@@ -39,7 +48,7 @@ def patch(
         with writer.stop_threads() as threads:
             check_still(writer.program, address, occupant)
             old = read_prefix(writer.program.memory, address, len(data))
-            if undone and undone.kind is Kind.PATCH and old != undone.new:
+            if expected is not None and old != expected:
                 raise MemscopeError(Code.UNSAFE_PATCH, "The target has rewritten it.")
             inside = range(address + 1, address + _changed_size(old, data))
             returns = [arch.pointer.pack(place) for place in _broken_returns(old, data, address, arch)]
