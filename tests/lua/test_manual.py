@@ -115,6 +115,7 @@ RECIPE_RESULTS = {
     ),
     "dumps": lambda result, name: result["path"].startswith(f"[{name}+"),
     "projects": lambda result, _: (result[0]["value"]["health"], result[2]["name"]) == (1000, "hurt"),
+    "patches": lambda result, _: (result["state"], result["changed"], result["writes"][:2]) == ("on", True, "90"),
     "addresses": lambda result, _: (result["value"], result["name"]) == (731, "Alice"),
     "scripts": lambda result, _: result == 1000,
 }

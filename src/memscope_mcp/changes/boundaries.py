@@ -29,15 +29,16 @@ def check_plain_write(program: Program, address: int, data: bytes, *, code_too: 
         check_whole_instructions(program, address, data)
 
 
-def check_whole_instructions(program: Program, address: int, data: bytes) -> None:
+def check_whole_instructions(program: Program, address: int, data: bytes, code: TargetCode | None = None) -> None:
     """Raise `UNSAFE_PATCH` unless the code before and after the new bytes still decodes as it did.
 
     What is not executable, is no valid code, or is unused and so all zeros, may be overwritten in any way.
+    `code` stands in for the code as it is now.
     """
     region = region_at(program.memory, address)
     if not data or not region or not region.executable:
         return
-    code, end = TargetCode(program.symbols), address + len(data)
+    code, end = code or TargetCode(program.symbols), address + len(data)
     first = code.instruction_over(address)
     if not first or not _is_code(code, first):
         return

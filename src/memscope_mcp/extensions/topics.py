@@ -269,6 +269,26 @@ assert(defineName("hurt", makeSignature("game.exe!hurt_player")))
 assert(writeValue("$health", 1000))
 return listNames()""",
     ),
+    "patches": Topic(
+        "Changing code, and keeping the change as a patch that can be switched",
+        "nopInstructions takes out an instruction, such as the one that watchMemory has shown to write a value. "
+        "assemble gives the bytes of other instructions, for patchBytes; it reads what disassemble writes. "
+        "definePatch saves a patch in the project, also after you have tried it. Nothing is applied by itself: in each "
+        "run, call setPatch(name, true). To outlast an update, give the place as a signature, and make that before "
+        "you patch. undoChanges takes all of these back.",
+        """\
+-- Stop the code that lowers the health
+local writer
+for _, row in ipairs(disassemble("game.exe!hurt_player")) do
+  if row.text:find("^%a+ %[") then writer = row.address end
+end
+local place = assert(makeSignature(writer))
+local done = assert(nopInstructions(writer))
+assert(definePatch("no_damage", place, done.new, {description = "Health is never lowered"}))
+assert(undoChanges())
+-- In any later run:
+return setPatch("no_damage", true)""",
+    ),
     "addresses": Topic(
         "The expressions that every tool and function takes for an address",
         "0x1F00 is hex and 4096 decimal; 7FF71C2D3E40, 1A2Bh and 00401000 are hex too. game.exe or game is a module's "

@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 import tomli
 
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
-from memscope_mcp.project.records import Contents, Name, Patch, Place, Signature, check_entry_name
+from memscope_mcp.project.records import Contents, Link, Name, Patch, Place, Signature, check_entry_name
 from memscope_mcp.scanning.pattern import parse_pattern
 
 VERSION = 1
 
 _PLACE_KEYS = ("expression", "module", "pattern", "offset", "builds", "run")
 _NAME_KEYS = frozenset((*_PLACE_KEYS, "type", "count", "bit_offset", "bits", "description"))
-_PATCH_KEYS = frozenset((*_PLACE_KEYS, "writes", "expects", "description"))
+_PATCH_KEYS = frozenset((*_PLACE_KEYS, "writes", "expects", "links", "description"))
+_LINK_KEYS = frozenset(("side", "offset", "size", "counted_from", "to", "builds"))
 _KINDS: dict[type, str] = {str: "text in quotes", int: "an integer", dict: "a table", list: "a list of tables"}
 
 _Value = TypeVar("_Value")
@@ -128,7 +129,19 @@ def _patch(name: str, table: _Table) -> Patch:
     writes, expects = _bytes(table, "writes"), _bytes(table, "expects")
     if len(writes) != len(expects):
         raise table.fault("expects", f"the patch writes {len(writes)} bytes, and expects {len(expects)}")
-    return Patch(name, _place(table), writes, expects, table.get("description", ""))
+    listed: list[Any] = table.get("links", [])
+    links = tuple(_link(_Table(values, (*table.keys, "links"), _LINK_KEYS), len(writes)) for values in listed)
+    return Patch(name, _place(table), writes, expects, table.get("description", ""), links)
+
+
+def _link(table: _Table, length: int) -> Link:
+    to = Place(table.get("to", ""), tuple(_builds(table).items()))
+    link = Link(table.get("side", ""), table.get("offset", 0), table.get("size", 0), table.get("counted_from", 0), to)
+    if link.side not in ("writes", "expects") or not to.where:
+        raise _FaultError(table.keys, 'a link needs a side, which is "writes" or "expects", and an address in `to`')
+    if not 0 <= link.size <= 8 or not 0 <= link.offset <= length - link.size or link.counted_from < 0:
+        raise _FaultError(table.keys, "a link has a size of 0 to 8, and lies within the patch's bytes")
+    return link
 
 
 def _bytes(table: _Table, key: str) -> bytes:

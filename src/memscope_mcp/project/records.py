@@ -47,6 +47,16 @@ class Name:
     description: str = ""
 
 
+class Link(NamedTuple):
+    """An address in a patch's bytes, which is filled in for each run."""
+
+    side: str  # "writes" or "expects"
+    offset: int
+    size: int  # 0 if nothing is filled in, and the bytes only depend on the place being found
+    counted_from: int  # for a distance, the offset of its instruction's end; 0 for a whole address
+    to: Place  # it keeps its own builds, since nobody who confirms the patch's place has checked this one
+
+
 @dataclass(frozen=True, slots=True)
 class Patch:
     """Bytes to write at a place, and those that they replace."""
@@ -56,6 +66,7 @@ class Patch:
     writes: bytes
     expects: bytes
     description: str = ""
+    links: tuple[Link, ...] = ()
 
 
 @dataclass

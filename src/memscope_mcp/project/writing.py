@@ -80,6 +80,12 @@ def _fields(entry: Name | Patch) -> dict[str, Any]:
         fields |= {"type": entry.type, "count": entry.count, "bit_offset": entry.bit_offset, "bits": entry.bits}
     else:
         fields |= {"writes": byte_string(entry.writes), "expects": byte_string(entry.expects)}
+        fields["links"] = tomlkit.array().multiline(True)
+        for link in entry.links:
+            row = {**link._asdict(), "to": link.to.text, "builds": dict(link.to.builds)}
+            table = tomlkit.inline_table()
+            table.update({key: value for key, value in row.items() if value})
+            fields["links"].append(table)
     own_builds = tomlkit.inline_table()
     own_builds.update(builds)
     fields |= {"description": entry.description, "builds": own_builds, "run": run}

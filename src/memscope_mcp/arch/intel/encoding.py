@@ -57,10 +57,10 @@ def encode(statement: Statement, values: Mapping[str, Value], address: int, arch
         try:
             fitting.append(_Attempt(statement, opcode, values, address, arch).encode(operands))
         except _MisfitError as misfit:
-            causes += misfit.args
+            causes += [(_room(opcode), cause) for cause in misfit.args]
     fitting = _meant(statement, fitting, arch)
     if not fitting:
-        raise ValueError(causes[-1] if causes else _no_such_form(statement, arch))
+        raise ValueError(max(causes, key=lambda cause: cause[0])[1] if causes else _no_such_form(statement, arch))
     if len(sizes := {each.memory_size for each in fitting}) > 1:
         words = {size: word for word, size in reversed(SIZES.items()) if size in sizes}
         choices = " or ".join(f"{words[size]} ptr" for size in sorted(words))
@@ -89,6 +89,14 @@ def _no_such_form(statement: Statement, arch: Architecture) -> str:
     known = dict.fromkeys(opcode.instruction_string.lower() for opcode, _ in forms(statement, arch.bits))
     listed = "; ".join(list(known)[:24]) + ("; ..." if len(known) > 24 else "")
     return f"in {arch.bits}-bit code it has no form with these operands and prefixes. Its forms are: {listed}"
+
+
+def _room(opcode: iced.OpCodeInfo) -> int:
+    """Return the bits of an opcode's immediate or distance. The form with most says best why a number does not fit."""
+    kinds = _kinds(opcode.code)
+    if kinds and _BRANCHES.get(kinds[0]) == "near":
+        return 32
+    return sum(_IMMEDIATES[kind][1] for kind in kinds if kind in _IMMEDIATES)
 
 
 def _is_extended(opcode: iced.OpCodeInfo) -> bool:

@@ -1,6 +1,6 @@
 """Assembles a whole text: gives its labels their places, and each jump the shortest form that reaches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -20,9 +20,10 @@ _DATA = {"db": 1, "dw": 2, "dd": 4, "dq": 8}
 
 class Assembly(NamedTuple):
     code: bytes
-    places: dict[int, str]  # each address that a name stood for, with its expression
-    labels: list[int]
-    decimals: list[str]  # the numbers that were taken for decimal, and would differ in hex
+    places: Mapping[int, str] = {}  # each address that a name stood for, with its expression
+    labels: Collection[int] = ()
+    constants: Collection[int] = ()  # the numbers that were written in decimal, as no address is
+    decimals: Sequence[str] = ()  # the numbers that were taken for decimal, and would differ in hex
 
 
 class _Line(NamedTuple):
@@ -80,7 +81,9 @@ class _Layout:
         self._lines, self._labels, self._arch = lines, labels, arch
         self._starts = [origin] * (len(lines) + 1)
         operands = [operand for line in lines for operand in line.statement.operands]
-        self._numbers = Numbers([each.expression for each in operands if not isinstance(each, Register)], labels, resolve)
+        self._numbers = Numbers(
+            [each.expression for each in operands if not isinstance(each, Register)], labels, resolve
+        )
 
     def settle(self) -> Assembly:
         codes = [b""] * len(self._lines)
@@ -98,7 +101,8 @@ class _Layout:
             if failures:
                 raise failures[0]
             labels = [self._starts[index] for index in self._labels.values()]
-            return Assembly(b"".join(codes), self._numbers.places, labels, list(self._numbers.decimals))
+            numbers = self._numbers
+            return Assembly(b"".join(codes), numbers.places, labels, numbers.constants, list(numbers.decimals))
         raise MemscopeError(Code.INVALID_ARGUMENT, "The sizes of the jumps do not settle. Write `near` before targets.")
 
     def _encode(self, index: int, before: list[int], least: int) -> bytes:
@@ -120,7 +124,9 @@ class _Layout:
             return _data(statement, value)
         # The operands of the forms include the 1 that `cmpltss` stands for.
         operands = dict.fromkeys(each for _, listed in forms(statement, self._arch.bits) for each in listed)
-        values = {each.expression: value(each) for each in operands if not isinstance(each, Register) and each.expression}
+        values = {
+            each.expression: value(each) for each in operands if not isinstance(each, Register) and each.expression
+        }
         return encode(statement, values, here, self._arch, least)
 
 

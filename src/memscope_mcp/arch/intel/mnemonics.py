@@ -33,8 +33,8 @@ def forms(statement: Statement, bits: int) -> list[tuple[iced.OpCodeInfo, tuple[
         spellings.append((general, (*operands, Immediate(hex(predicate)))))
     known = [(opcode, listed) for name, listed in spellings for opcode in _opcodes().get(name, ())]
     if not known:
-        advice = suggestion(mnemonic, _opcodes()) or " A comment begins with //, since `;` separates instructions."
-        raise ValueError(f"{quoted(mnemonic)} is no instruction.{advice}".removesuffix("."))
+        advice = "A comment begins with //, since `;` separates instructions"
+        raise ValueError(f"{quoted(mnemonic)} is no instruction.{suggestion(mnemonic, _opcodes())} {advice}")
     if not (available := [form for form in known if form[0].is_available_in_mode(bits)]):
         raise ValueError(f"{bits}-bit code has no {mnemonic}")
     return available

@@ -27,6 +27,7 @@ class Numbers:
     def __init__(self, expressions: list[str], labels: Mapping[str, int], resolve: Callable[[str], int]) -> None:
         self.decimals: dict[str, None] = {}  # the words that were taken for decimal, and would differ in hex
         self.places: dict[int, str] = {}  # what the program's names stood for
+        self.constants: set[int] = set()  # the numbers that were written in decimal
         self._resolve = resolve
         words = [word for expression in expressions for word in _WORD.findall(masked(expression))]
         self._has_bare_hex = any(_BARE_HEX.fullmatch(word) for word in words if word not in labels)
@@ -69,4 +70,6 @@ class Numbers:
                     f"x64dbg, or 0n{word} if it is decimal"
                 )
             self.decimals[word] = None
+        if word.lower().removeprefix("0n") == str(number):
+            self.constants.add(number)
         return number

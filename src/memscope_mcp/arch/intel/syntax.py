@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from memscope_mcp.arch import iced
 from memscope_mcp.errors import quoted
@@ -103,7 +103,7 @@ def masked(text: str) -> str:
     return "".join(characters)
 
 
-def register_named(name: str) -> int:
+def register_named(name: str) -> Any:
     """Return iced's number for a register, or 0 for any other text."""
     return _registers().get(name.lower(), 0)
 
