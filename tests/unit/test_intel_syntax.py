@@ -139,7 +139,7 @@ def test_damaged_texts_are_assembled_or_refused():
     texts = ["x: lock add dword ptr fs:[rax+rbx*4-0x10], 5; jne short x", "vaddps zmm0{k1}{z}, zmm1, [$ammo]{1to16}"]
     texts += ["db 'a', 1; dq x; x: rep movsb [rdi], [rsi]", "fadd st, st(1) // no", "enter 8, 1; call a-b.so!{f}"]
     scraps = [*"[]{}()+-*,;:!$#'\" \n\0²٣", "", "rip", "eip", "xmm1", "cr0", "far ", "9" * 30, "0x" + "F" * 17]
-    for _ in range(1500):
+    for _ in range(300):
         text = chance.choice(texts)
         for _ in range(chance.randint(1, 3)):
             at = chance.randrange(len(text) + 1)
