@@ -78,7 +78,7 @@ def lint(_only: str | None, _arguments: list[str]) -> int:
 
 
 def docs(_only: str | None, _arguments: list[str]) -> int:
-    """write docs/lua-reference.md from the declarations, and add to the record of the interface"""
+    """write the Lua reference in docs/ from the declarations, and add to the record of the interface"""
     native.prepare()
     modules = ("devtools.reference", "devtools.interface")
     return max(subprocess.run([native.PYTHON, "-m", module], cwd=ROOT).returncode for module in modules)

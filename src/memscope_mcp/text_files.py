@@ -14,9 +14,12 @@ def read_text_file(path: Path) -> str:
     from bs4.dammit import UnicodeDammit  # start-up need not wait for it
 
     try:
-        decoded = UnicodeDammit(path.read_bytes(), user_encodings=_WITHOUT_A_MARK)
+        data = path.read_bytes()
     except OSError as error:
         raise MemscopeError(Code.READ_FAILED, f"Cannot read {path}: {error.strerror}.") from None
+    if not data:
+        return ""  # the decoder would log a failure
+    decoded = UnicodeDammit(data, user_encodings=_WITHOUT_A_MARK)
     text = decoded.unicode_markup or ""
     if text and (
         decoded.contains_replacement_characters or decoded.original_encoding not in _ENCODINGS or "\0" in text[:4]

@@ -5,8 +5,11 @@ import struct
 
 import pytest
 
-from devtools.reference import PAGE, declarations_with, reference
-from memscope_mcp.extensions.topics import TOPICS
+from devtools.reference import declarations_with, pages
+from memscope_mcp.extensions.jobs import JOBS
+from memscope_mcp.extensions.manual import ALL_TOPICS
+from memscope_mcp.lua.declaration import Fails
+from tests.conftest import remove_projects
 from tests.support.child import ENGINE, FIELDS, TARGET, Child, copy_as
 from tests.support.dump_files import MODULE, exception, minidump
 from tests.support.workloads import Workloads
@@ -55,10 +58,12 @@ class Game:
 
     def _run(self, script):
         self.child.poke(self.player, self.bytes)
+        remove_projects(self.server.home)
         self.server.ok("attach", pid=self.child.pid)
         script = script.replace("1234)", f"{self.child.pid})").replace(" 1234", f" {self.child.pid}")
         script = script.replace("game.exe", self.child.name).replace("GAME.EXE", self.child.name.upper())
-        script = script.replace("game.dmp", (self.child.path.parent / f"{secrets.token_hex(4)}.dmp").as_posix())
+        for name in ("game.dmp", "game.CT"):
+            script = script.replace(name, (self.child.path.parent / f"{secrets.token_hex(4)}{name}").as_posix())
         if '"crash.dmp"' in script:
             (dump := self.child.path.parent / f"{secrets.token_hex(4)}.dmp").write_bytes(CRASH)
             script = script.replace("crash.dmp", dump.as_posix())
@@ -73,6 +78,16 @@ def game(shared_server, tmp_path_factory):
         yield Game(shared_server, child)
 
 
+def rows_without_at(value):
+    """A number in JSON is decimal, so each address needs its text beside it."""
+    if isinstance(value, list):
+        return [row for part in value for row in rows_without_at(part)]
+    if not isinstance(value, dict):
+        return []
+    own = [value] if isinstance(value.get("address"), int) and "at" not in value else []
+    return own + rows_without_at(list(value.values()))
+
+
 @pytest.mark.parametrize("declaration", DECLARATIONS, ids=lambda row: row.names[0])
 def test_example(game, declaration):
     *statements, last = declaration.example.splitlines()
@@ -84,9 +99,13 @@ def test_example(game, declaration):
         script = "\n".join([FITS, *statements, f"local actual = {expression}", f"return {{{check}, actual}}"])
         verdict = game.run(script.replace(f"{declaration.names[0]}(", f"{alias}("))
         assert verdict[0] is True, verdict
+        assert not rows_without_at(verdict)
 
 
 RECIPE_RESULTS = {
+    "reading": lambda result, _: (result["health"], result["speed"], result["undone"]["restored"]) == (831, 1.5, 1),
+    "searching": lambda result, name: result == [f"{name}!current_player"],
+    "calling": lambda result, _: result == 42,
     "general": lambda result, _: result["magic"] in ("4D 5A", "7F 45") and result["size"] > 0,
     "memory": lambda result, _: result == {"name": "Alice", "health": 831, "speed": 1.5},
     "module_scan": lambda result, name: (
@@ -121,7 +140,7 @@ RECIPE_RESULTS = {
 }
 
 
-@pytest.mark.parametrize("topic", TOPICS)
+@pytest.mark.parametrize("topic", ALL_TOPICS)
 def test_recipe(game, topic):
     recipe = game.server.lua(f"return help('{topic}')").partition("Recipe:\n")[2]
     result = game.run(recipe)
@@ -130,12 +149,14 @@ def test_recipe(game, topic):
 
 def test_the_instructions_lead_to_every_function(shared_server):
     assert "return help()" in shared_server.client.instructions
-    index = shared_server.lua("return help()").split()
+    first_page = shared_server.lua("return help()")
+    assert "others:" in first_page
+    index = (first_page + shared_server.lua("return help('others')")).split()
     rows = shared_server.lua("return listLuaFunctions()")
-    pages = shared_server.lua(
+    texts = shared_server.lua(
         "local t = {} for i, f in ipairs(listLuaFunctions()) do t[i] = help(f.name):sub(1, 99) end return t"
     )
-    for row, page in zip(rows, pages, strict=True):
+    for row, page in zip(rows, texts, strict=True):
         assert row["name"] in index
         assert page.startswith(f"{row['name']}(")
 
@@ -152,4 +173,11 @@ def test_help_forgives_and_searches(shared_server):
 
 
 def test_the_reference_page_is_up_to_date():
-    assert PAGE.read_text(encoding="utf-8") == reference(), "run: python dev.py docs"
+    for page, text in pages().items():
+        assert page.read_text(encoding="utf-8") == text, "run: python dev.py docs"
+
+
+def test_the_main_functions_are_few_and_fail_in_one_way():
+    main = [name for job in JOBS.values() for name in job.functions]
+    assert len(main) <= 50
+    assert {(row.fails, len(row.names)) for row in DECLARATIONS if row.names[0] in main} == {(Fails.ERROR_TABLE, 1)}

@@ -2,15 +2,19 @@
 
 import inspect
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from memscope_mcp.errors import quoted, suggestion
+from memscope_mcp.extensions.jobs import FAILING, JOBS
 from memscope_mcp.extensions.registry import Registry
 from memscope_mcp.extensions.topics import EXAMPLE_SETTING, TOPICS
 from memscope_mcp.lua.declaration import Declaration, declaration_of
 from memscope_mcp.lua.engine import Function
 
+ALL_TOPICS = {**JOBS, **TOPICS}
+
+_OTHERS = "others"
 _MATCHES_SHOWN = 25
 
 
@@ -29,7 +33,9 @@ class Manual:
         subject = subject.strip().removesuffix("()")
         if not subject:
             return self._index()
-        topics = [*self._extensions, *TOPICS]
+        if subject.casefold() == _OTHERS and _OTHERS not in (*self._extensions, *self._functions):
+            return self._others()
+        topics = [*self._extensions, *ALL_TOPICS]
         for spelling in (str, str.casefold):
             pages = [self._topic(name) for name in dict.fromkeys(topics) if spelling(name) == spelling(subject)]
             pages += [self._function(name) for name in self._functions if spelling(name) == spelling(subject)]
@@ -37,7 +43,7 @@ class Manual:
             if pages:
                 return "\n\n".join(pages)
         words = subject.casefold().split()
-        jobs = [f"help('{name}'): {topic.summary}" for name, topic in TOPICS.items() if topic.summary]
+        jobs = [f"help('{name}'): {topic.summary}" for name, topic in ALL_TOPICS.items() if topic.summary]
         lines = [*jobs, *self._absent.values(), *map(self._summary, self._functions)]
         matches = [line for line in lines if all(word in line.casefold() for word in words)]
         if len(matches) > _MATCHES_SHOWN:
@@ -46,24 +52,36 @@ class Manual:
         return "\n".join([head, *(["These mention it:", *matches] if matches else ["help() lists the topics."])])
 
     def _index(self) -> str:
-        summaries = {name: entry.description for name, entry in self._extensions.items()}
-        summaries |= {name: topic.summary for name, topic in TOPICS.items() if name not in summaries}
-        lines = ["help(topic) gives a topic's functions and a recipe, help(name) one function; other words search."]
-        for name, summary in summaries.items():
-            names = " ".join(function for function, entry in self._functions.items() if entry.owner == name)
-            lines.append(f"\n{name}: {summary}" + (f"\n  {names}" if names else ""))
-        lines += [f"\n{line}" for line in self._absent.values()]
-        return "\n".join(lines)
+        parts = [f"help(topic) gives a recipe, and help(name) one function; other words search. {FAILING}"]
+        parts += [_listed(name, job.summary, job.functions) for name, job in JOBS.items()]
+        parts += [_listed(name, topic.summary, ()) for name, topic in TOPICS.items() if topic.summary]
+        parts.append(f"{_OTHERS}: All other functions, such as readInteger, toHex, sleep, getModules and attach")
+        for name, extension in self._extensions.items():
+            if not extension.is_core:
+                parts.append(_listed(name, extension.description, self._owned_by(name)))
+        return "\n\n".join([*parts, *self._absent.values()])
+
+    def _others(self) -> str:
+        leading = {function for job in JOBS.values() for function in job.functions}
+        parts = ["The functions that help() leaves out. help(name) says how each one fails."]
+        for name, extension in self._extensions.items():
+            if extension.is_core:
+                rest = [function for function in self._owned_by(name) if function not in leading]
+                parts.append(_listed(name, extension.description, rest))
+        return "\n\n".join(parts)
+
+    def _owned_by(self, extension: str) -> list[str]:
+        return [function for function, entry in self._functions.items() if entry.owner == extension]
 
     def _topic(self, name: str) -> str:
         extension = self._extensions.get(name)
         parts = []
         if extension:
-            own = [function for function, entry in self._functions.items() if entry.owner == name]
+            own = self._owned_by(name)
             parts += [f"{name}: {extension.description}", "" if extension.is_core else extension.instructions.strip()]
             parts.append("\n".join(self._summary(function) for function in own if not self._is_alias(function)))
-        if (topic := TOPICS.get(name)) and (not extension or extension.is_core):
-            parts += [topic.text, f"Recipe:\n{topic.recipe}"]
+        if (topic := ALL_TOPICS.get(name)) and (not extension or extension.is_core):
+            parts += ["\n".join(map(self._summary, topic.functions)), topic.text, f"Recipe:\n{topic.recipe}"]
         return "\n\n".join(filter(None, parts))
 
     def _is_alias(self, name: str) -> bool:
@@ -94,6 +112,10 @@ class Manual:
             parameters = ", ".join(map(_plugin_parameter, inspect.signature(function).parameters.values()))
         written = inspect.isfunction(function) or inspect.ismethod(function)
         return f"{name}({parameters})", " ".join((function.__doc__ or "").split()) if written else ""
+
+
+def _listed(name: str, summary: str, functions: Sequence[str]) -> str:
+    return f"{name}: {summary}\n  {' '.join(functions)}".rstrip()
 
 
 def remarks(declaration: Declaration, name: str) -> str:

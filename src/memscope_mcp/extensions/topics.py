@@ -1,4 +1,4 @@
-"""The prose and the worked recipes of `help`. Tests run every recipe."""
+"""The prose and the recipes of `help` for the core extensions, addresses and scripts. Tests run every recipe."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ class Topic(NamedTuple):
     summary: str
     text: str
     recipe: str
+    functions: tuple[str, ...] = ()  # those of a job
 
 
 TOPICS = {
@@ -126,168 +127,6 @@ return {path = getProcessInfo().path, threads = #getThreads(), private_kib = byt
         """\
 local info = assert(getSocketInfo(readQword("game.exe!server_socket")), getLastError())
 return info.local_addr .. ":" .. info.local_port""",
-    ),
-    "values": Topic(
-        "From a number on the screen to a pointer path that survives a restart; freezing it, and undoing that",
-        "Each step is usually a call of its own, with the program changing the value in between; sets stay on the "
-        "server under their numbers. If nothing is found, try type={'int16','int32','float','double'}. For a bar "
-        "without a number, scanValue(nil, {type='float'}) and then refine with 'decreased', 'unchanged' and so on. "
-        "After a restart, attach and filter the saved paths by the value shown, or by its new address; those that "
-        "survive a few restarts are real. An emulator's values are often big-endian: type='int32_be' or 'float_be'. "
-        "For an object in an intrusive list, give scanPointerPaths min_offset=-0x100. "
-        "Related: scanResults, listScans, dropScan, snapshotMemory, diffMemory, "
-        "unfreezeValue, listFreezes, listChanges.",
-        """\
-local found = assert(scanValue(731))                        -- health shows 731
-writeInteger(player, 700)                                   -- usually the program changes it
-found = assert(refineScan(found.set, "eq", 700))            -- repeat until one is left
-scanPointerPaths(found.sample[1].address, {save = "health"})
--- restart the program, and attach again
-local path = assert(filterPointerPaths("health", {value = 700, type = "int32"})).sample[1].path
-freezeValue(path, "int32", 999)
-return {path = path, frozen = readInteger(path), undone = undoChanges()}""",
-    ),
-    "code": Topic(
-        "What writes a value, what that function does, who calls it, and a signature for it",
-        "A watch stays armed between calls, so start it, let the program run, and read it in a later call. A row's "
-        "registers are those after the instruction, and often hold the object's address. With {stack = 8}, "
-        "watchMemory and traceFunction give each row its callers. Names come from exports, "
-        "imports, symbol tables, debug files and a PDB beside the module; findSymbols searches them. {a | b} is code "
-        "that several functions share, and f@ilt is a jump to f. With debug information, sourceAt gives an address's "
-        "file, line and inlined calls. Related: symbolAt, getFunctionRange, traceFunction.",
-        """\
-local id = assert(watchMemory(player, 4, "write"))
-executeCode("game.exe!hurt_player", player, 31)  -- usually the program does it, and the rest is a later script
-local writer = readEvents(id).rows[1]
-stopEvents(id)
-local code, start = {}, getFunctionRange(writer.address).start
-for i, row in ipairs(disassemble(start)) do code[i] = row.at .. "  " .. row.text end
-return {writer = writer.at, code = code, callers = findXrefs(start), signature = makeSignature(writer.address)}""",
-    ),
-    "objects": Topic(
-        "The class and the fields of the object around an address, and all others of its class",
-        "Classes come from RTTI, so only C++ classes with virtual functions have names. dissect only guesses, "
-        "unless it knows the type (help('types')).",
-        """\
-local health = readPointer("engine.dll!first_enemy") + 8
-local object = assert(getObjectAt(health))
-return {class = object.class, bases = object.bases, fields = dissect(object.address, 0x40),
-  others = findInstances(object.class).count}""",
-    ),
-    "types": Topic(
-        "Objects and addresses by field name, from debug information or from C declarations",
-        "With DWARF or a PDB, findTypes('game!*Player*') and getType show the types, readValue('game!config') gives a "
-        "global by field name, and game!world->players[2].health is an address in every tool and function. "
-        "Otherwise paste declarations into defineTypes. An address without a type, such as a scan's hit, takes a cast: "
-        "((Player*)0x1A2B0)->health. +0x10 always counts bytes. readValue(x, {depth = 1}) follows pointers, and RTTI "
-        "chooses the real class. dump, dissect and watches name the fields that they know, and a trace's args may be "
-        "an enum or 'Player *'.",
-        """\
--- arena.dll has debug information, and a global `World *world`
-local health = "arena.dll!world->players[2].health"
-assert(writeValue(health, 900))
-local hit = getAddress(health)  -- as a scan gives it, without a type
-return {player = readValue(fmt("(arena.dll!Player*)0x%X", hit)), fields = getType("arena.dll!Player").fields,
-  after_health = dissect(health, 8)[2].field}""",
-    ),
-    "hang": Topic(
-        "Why a program hangs: all threads' stacks, what each waits for, and deadlocks",
-        "It stops the threads only for a moment, and works on dumps and under --read-only. A deadlock lists threads of "
-        "which each waits for the next, and the last for the first; their first frames in the program's own code show "
-        "where each asked for its lock. Semaphores, condition variables, events, SRW locks and the locks of Python, "
-        "Java, Go and Rust record no owner, so their waiters show only in the stacks. With no deadlock, call it again "
-        "a little later: a thread whose stack has not changed is stuck, and one that getThreads() shows as running in "
-        "the same function is looping. Large groups are usually idle workers. Related: backtrace, getRegisters, "
-        "help('callers').",
-        """\
-local all = assert(backtraces({text = true}))
-local running = {}
-for _, thread in ipairs(getThreads()) do
-  if thread.state == "running" then running[#running + 1] = {tid = thread.tid, at = thread.at} end
-end
-return {deadlocks = all.deadlocks, waiting_on = all.waiting_on, groups = all.groups, running = running}""",
-    ),
-    "crash": Topic(
-        "Why a program crashed, from its dump: the cause, the instruction, the registers and the stacks",
-        "The attach tool gives the crash and its top frames as it opens a dump. For names and lines, put the program, "
-        "its libraries and their debug files beside the dump. After an abort or an uncaught C++ exception, read "
-        "message, and look for the first frame in the program's own code. A fault_address near 0 is a null pointer "
-        "plus a field's offset. A guessed frame was found without proof, and may be wrong. Memory can be read as it "
-        "was then, and backtraces() shows the other threads. Related: disassemble, dissect, sourceAt.",
-        """\
-assert(openDump("crash.dmp"))
-local crash, problem = getCrash({limit = 30})
-if not crash then error(problem.detail) end
-local registers = {}
-for name, value in pairs(crash.registers) do registers[name] = toHex(value) end
-return {summary = crash.summary, instruction = crash.text, registers = registers, frames = crash.frames}""",
-    ),
-    "callers": Topic(
-        "Who calls a function, and who writes a value: the stacks at those instants",
-        "With stack = N, each row of a trace or a watch has up to N callers as text, innermost first. For a busy "
-        "function, add where = {arg = 2, equals = 'key'}, so that only the calls of interest are recorded; or give "
-        "count_by = 'caller' in place of stack, for a count for each direct caller. wait_ms waits for the first row. "
-        "Traces need a 64-bit program and a server that is not read-only. findXrefs lists the calls in the code, "
-        "whether they run or not. Related: help('hooking'), help('code').",
-        """\
-local calls = assert(traceFunction("game.exe!hurt_player", {args = {"ptr", "int32"}, stack = 8}))
-local writes = assert(watchMemory(player, 4, "write", {stack = 8}))
-executeCode("game.exe!hurt_player", player, 31)  -- usually the program does it
-local call = readEvents(calls, 1, {wait_ms = 5000}).rows[1]
-local write = readEvents(writes, 1, {wait_ms = 5000}).rows[1]
-stopEvents(writes)
-stopEvents(calls)
-return {damage = call.args[2], callers = call.stack, writer = write.at, writers_callers = write.stack}""",
-    ),
-    "dumps": Topic(
-        "Crash dumps and saved runs; Windows programs under Wine or Proton",
-        "A minidump or an ELF core is a target like any other, but only for reading; the attach tool opens one too. "
-        "Memory that it lacks is a gap, never zeros. For code and names, put the program and its PDB beside it. "
-        "Saved pointer paths can be narrowed on dumps. On "
-        "Linux, attach to a program under Wine by its Windows name; everything but calls and hooks works on it.",
-        """\
--- Keep this run, and look at it later without the program
-local saved = assert(saveDump("game.dmp"))
-scanPointerPaths(player, {max_depth = 2, save = "health"})
-assert(openDump(saved.path))
-return filterPointerPaths("health", {value = 731, type = "int32"}).sample[1]""",
-    ),
-    "projects": Topic(
-        "Names that last: $health in every tool, tomorrow too",
-        "defineName saves a finding in the program's project, a text file beside its saved scripts that also keeps "
-        "declared types and patches. attach lists what is there. $name is then an address everywhere, with its type, "
-        "in later runs and in dumps. Name a pointer path, a symbol or a signature: a bare heap address holds for one "
-        "run only. After an update of the program, symbols and signatures find their new places, and a bare offset is "
-        "refused until you define it anew or call confirmOffsets. importCheatTable takes a Cheat Engine table.",
-        """\
--- Name an object, a field of it, and some code
-defineTypes("struct Hero { int health; float speed; };")
-assert(defineName("hero", "[game.exe!current_player]", {type = "Hero", description = "The local player"}))
-assert(defineName("health", "$hero->health"))
-assert(defineName("hurt", makeSignature("game.exe!hurt_player")))
--- In any later run:
-assert(writeValue("$health", 1000))
-return listNames()""",
-    ),
-    "patches": Topic(
-        "Changing code, and keeping the change as a patch that can be switched",
-        "nopInstructions takes out an instruction, such as the one that watchMemory has shown to write a value. "
-        "assemble gives the bytes of other instructions, for patchBytes; it reads what disassemble writes. "
-        "definePatch saves a patch in the project, also after you have tried it. Nothing is applied by itself: in each "
-        "run, call setPatch(name, true). To outlast an update, give the place as a signature, and make that before "
-        "you patch. undoChanges takes all of these back.",
-        """\
--- Stop the code that lowers the health
-local writer
-for _, row in ipairs(disassemble("game.exe!hurt_player")) do
-  if row.text:find("^%a+ %[") then writer = row.address end
-end
-local place = assert(makeSignature(writer))
-local done = assert(nopInstructions(writer))
-assert(definePatch("no_damage", place, done.new, {description = "Health is never lowered"}))
-assert(undoChanges())
--- In any later run:
-return setPatch("no_damage", true)""",
     ),
     "addresses": Topic(
         "The expressions that every tool and function takes for an address",

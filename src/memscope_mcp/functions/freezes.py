@@ -77,11 +77,11 @@ class Freezes(Functions):
         example=f"{_FREEZE}\nlistFreezes() --> {{{{address = player, value = 999}}}}",
     )
     def list_freezes(self) -> list[dict[str, Any]]:
-        """Rows {path, address, type, value, rewrites, watched, problem, stopped}. watched names the allocator and the
-        vtable by which the end of the object would be seen, and stopped says what was seen. problem says why the last
-        attempt failed."""
+        """Rows {path, address, at, type, value, rewrites, watched, problem, stopped}. watched names the allocator and
+        the vtable by which the end of the object would be seen, and stopped says what was seen. problem says why the
+        last attempt failed."""
         with self._paused() as freezer:
-            return [
+            rows: list[dict[str, Any]] = [
                 {
                     "path": row.path,
                     "address": row.address,
@@ -94,6 +94,8 @@ class Freezes(Functions):
                 }
                 for row in freezer.freezes
             ]
+        with self.session.reading() as program:  # the freezes need not wait for symbols
+            return [{**row, "at": row["address"] and program.symbols.describe(row["address"])} for row in rows]
 
     def _freeze_of(self, program: Program, expression: str | int, name: Any, value: Any) -> "Freeze":
         from memscope_mcp.analysis.enclosing import vtable_field_around

@@ -77,7 +77,8 @@ class Objects(SetFunctions):
             for slot, table in words_down_from(program, address, reach):
                 if vtable := rtti.vtable(table):
                     owner = slot - vtable.offset
-                    row: dict[str, Any] = {"address": owner, "offset": address - owner, "class": vtable.name}
+                    row: dict[str, Any] = {"address": owner, "at": program.symbols.describe(owner)}
+                    row |= {"offset": address - owner, "class": vtable.name}
                     if not found:
                         row |= {"bases": rtti.bases(vtable), "vtable": table}
                     found.setdefault(owner, row)

@@ -27,9 +27,9 @@ class Snapshots(SetFunctions):
         'diffMemory(before, {type = "int32"}) --> {{address = player, old = 731, new = 700}}',
     )
     def diff(self, snapshot: SetNumber, options: Options = None) -> list[dict[str, Any]]:
-        """What has changed since a snapshot: rows {address, size, old, new}, one for each run of bytes. With
-        options.type there is one for each number of that type, counted from the snapshot's start. Memory that was freed
-        gives a row with unreadable. Other options: offset, limit (1000)."""
+        """What has changed since a snapshot: rows {address, at, size, old, new}, one for each run of bytes.
+        With options.type there is one for each number of that type, counted from the snapshot's start. Memory that
+        was freed gives a row with unreadable. Other options: offset, limit (1000)."""
         from memscope_mcp.scanning.values.condition import numeric_types
         from memscope_mcp.scanning.values.snapshot import Snapshot
 
@@ -43,6 +43,8 @@ class Snapshots(SetFunctions):
             if scalar and (rest := kept.count % scalar.size):
                 self.engine.run.note(f"The last {rest} bytes are no whole {scalar.name}, and were not compared.")
             rows, total = kept.diff(kept.memory_in(program), scalar, offset, limit)
+            for row in rows:
+                row["at"] = program.symbols.describe(row["address"])
         if offset + limit < total:
             self.engine.run.note(f"There are {total} differences; options.offset and limit give the others.")
         return rows

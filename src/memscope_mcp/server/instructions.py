@@ -9,7 +9,7 @@ _GENERAL = (
     "entitled to inspect, and change one only when asked to.\n"
     "Find the process (processes), attach, then scan, read, dump (guesses the fields of unknown memory) and chain "
     "(follows pointers). Use lua for loops, and to find or freeze a value, find pointer paths, undo writes, or call "
-    "or trace functions. Run `return help()` there: it lists every function, and its topics have recipes. Keep a "
+    "or trace functions. Run `return help()` there: it lists the functions by job, each job with a recipe. Keep a "
     "finding with defineName, and it is $name in later runs; save scripts for the scripts tool.\n"
     "For a hang, run `return backtraces({text = true})` in lua; for a crash, attach to its dump, then "
     "`return getCrash()`.\n"

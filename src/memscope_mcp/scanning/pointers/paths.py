@@ -54,7 +54,10 @@ class PathSet(ResultSet):
         self.check_width(program)
         paths = self.paths[offset : offset + limit]
         places = destinations(program, paths)
-        return [{"path": str(path), "address": place} for path, place in zip(paths, places, strict=True)]
+        return [
+            {"path": str(path), "address": place, "at": None if place is None else program.symbols.describe(place)}
+            for path, place in zip(paths, places, strict=True)
+        ]
 
     def check_width(self, program: Program) -> None:
         """Raise `INVALID_ARGUMENT` if the paths were found in a program with pointers of another size."""
