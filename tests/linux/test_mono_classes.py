@@ -105,6 +105,7 @@ def test_addresses_lead_through_fields_and_elements(reading):
         f"{LOCAL}->Count": 2,
         f"((mono!Game.Entity*){LOCAL})->level": 1,
         "mono!Game.Player.Count": 2,
+        "mono!Game.Player.Spawn.x": 4,
         "mono!Game.Player.Stats.Best": 41,
         "mono!{Game.Single<Game.Item>.Instance}->damage": 99,
     }
@@ -115,6 +116,7 @@ def test_an_object_is_read_by_its_own_class(reading):
     assert reading.lua(f'return readValue(readValue("{LOCAL}->held"))') == SWORD
     assert reading.ok("read", address=f"{LOCAL}->bag", depth=1)["value"] == [ITEM, SWORD]
     assert reading.lua(f'return readValue(readPointer("{LOCAL}->name"))') == "Zoë"
+    assert reading.lua(f'return readValue("*{LOCAL}->scores", "mono!int[]")') == [10, 20, 30]
 
 
 @pytest.mark.parametrize(

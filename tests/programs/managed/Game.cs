@@ -21,6 +21,7 @@ namespace Game {
         public const int MaxHealth = 1000;
         public const string Title = "hero";
         public static Player Local;
+        public static Point Spawn = new Point { x = 4 };
         [ThreadStatic] public static int Turn;
 
         public int health = 731;

@@ -86,6 +86,10 @@ class MonoLayout:
         self.value_type_class = self._get(self.class_parent, self.enum_class)
 
     def _check_classes(self) -> None:
+        if self._view.is_dump and not self._read_some(self._get(self.class_name, self.object_class), 1):
+            detail = "This dump lacks the assemblies that Mono had mapped, and with them the names of all classes."
+            hint = "Make one with saveDump, or on Linux first write 0x3f to /proc/PID/coredump_filter."
+            raise MemscopeError(Code.UNSUPPORTED_TARGET, detail, hint=hint)
         expected = {
             self.object_class: ("Object", 0, Element.OBJECT),
             self.string_class: ("String", self.object_class, Element.STRING),

@@ -25,6 +25,8 @@ class Lookup:
             name = text.strip()
             declared = self._catalog.types_in(DECLARED, name) if self._catalog.replaces_builtin(name, builtin) else []
             return _only(declared, name) or Named("", name.lower(), builtin)
+        if managed := self._managed_array(text):
+            return managed
         spelling = parse_spelling(text)
         found = self._base(spelling) or self._spaced_otherwise(spelling)
         if not found:
@@ -38,6 +40,13 @@ class Lookup:
             raise MemscopeError(Code.UNKNOWN_TYPE, detail, type=text)
         whole = spelling.around(found.type, self._pointer.size)
         return Named(found.module, found.name + whole.name.removeprefix(found.type.name), whole)
+
+    def _managed_array(self, text: str) -> Named | None:
+        """To a runtime, `mono!Player[]` is a class of that name, and not C's array without a count."""
+        label, _, name = text.strip().partition("!")
+        if name.endswith("[]") and label.casefold() in self._catalog.added:
+            return _only(self._catalog.types_in(label, name), name)
+        return None
 
     def _builtin_within(self, name: str) -> Named:
         """Return the `Color` of `Color *`, which is C's way to write and so may well mean the program's own."""

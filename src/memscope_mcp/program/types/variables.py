@@ -55,7 +55,8 @@ def split_variable(program: Program, symbol: Symbol) -> tuple[Variable, list[str
     if module:
         has_types = len(parts) > 1 and program.types.catalog.sources_of(module)
         program.symbols.address_of(module, parts[0] if has_types else symbol.name)  # raises, with the nearest name
-    raise MemscopeError(Code.INVALID_ADDRESS, f"{symbol.module} has no variable {quoted(symbol.name)}.")
+    hint = f'findTypes("{symbol.module}!*") lists its types, and getType their static fields.'
+    raise MemscopeError(Code.INVALID_ADDRESS, f"{symbol.module} has no variable {quoted(symbol.name)}.", hint=hint)
 
 
 def why_untyped(program: Program, address: int, symbol: Symbol | None) -> str:
