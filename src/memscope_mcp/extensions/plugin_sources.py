@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, cast
 
 from memscope_mcp.errors import Code, MemscopeError, quoted
@@ -31,14 +32,26 @@ class _Guarded:
         method = getattr(self._source, name)
 
         def guarded(*arguments: Any, **options: Any) -> Any:
-            try:
+            with self._translating():
                 answer = method(*arguments, **options)
-                return list(answer) if isinstance(answer, Iterator) else answer  # a generator fails only as it runs
-            except MemscopeError:
-                raise
-            except Exception as error:  # noqa: BLE001 - a plugin may raise anything
-                detail = f"{self._title} has raised {type(error).__name__}: {error}."
-                raise MemscopeError(Code.EXECUTION_ERROR, detail) from None
+                if not isinstance(answer, Iterator):
+                    return answer
+                # A generator fails only as it runs. A search for names stops at its limit, so that one runs as needed.
+                return self._each(answer) if name == "matching" else list(answer)
 
         setattr(self, name, guarded)
         return guarded
+
+    def _each(self, answers: Iterator[Any]) -> Iterator[Any]:
+        with self._translating():
+            yield from answers
+
+    @contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except MemscopeError:
+            raise
+        except Exception as error:  # noqa: BLE001 - a plugin may raise anything
+            detail = f"{self._title} has raised {type(error).__name__}: {error}."
+            raise MemscopeError(Code.EXECUTION_ERROR, detail) from None

@@ -9,7 +9,7 @@ from memscope_mcp._contrib.mono import unwind_info
 from memscope_mcp._contrib.mono.code_tables import Record
 from memscope_mcp._contrib.mono.numbers import Numbers
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.plugins.runtime import TargetView
+from memscope_mcp.plugins.runtime import TargetView, cached
 
 _POINTERS = 40  # of `mono_aot_file_info`, after its version
 _CALL = struct.Struct("<Bi")  # the table of methods is made of calls to them
@@ -44,7 +44,8 @@ class AheadImage:
 
     def __init__(self, view: TargetView, info: int, code: Record) -> None:
         self.image = code.owner
-        self._view, self._code = view, code
+        self._view = view
+        self._read = cached(view.read_some)  # its tables never change
         pointers = [view.pointer(info + 8 + index * view.pointer_size) for index in range(_POINTERS)]
         try:
             calls, *later = pointers[pointers.index(code.end) + 1 :]
@@ -77,7 +78,7 @@ class AheadImage:
     def code_of(self, number: int) -> AheadCode | None:
         if not (start := self._starts.get(number)):
             return None
-        numbers = Numbers(self._view.read_some(self._blob + self._offset(number - 1), 20))
+        numbers = Numbers(self._read(self._blob + self._offset(number - 1), 20))
         flags, unwind_offset = numbers.take(), numbers.take()
         if flags & _BY_LLVM:
             return None
@@ -89,15 +90,15 @@ class AheadImage:
     def instructions(self, code: AheadCode) -> bytes:
         """Return a method's unwind information."""
         place = self._unwind_info + code.unwind_offset
-        numbers = Numbers(self._view.read_some(place, 5))
+        numbers = Numbers(self._read(place, 5))
         length = min(numbers.take(), unwind_info.LONGEST)
-        return self._view.read(place + numbers.position, length)
+        return self._read(place + numbers.position, length)
 
     def _offset(self, index: int) -> int:
         header, index_start = self._header, self._offsets + 16
         group, within = divmod(index, header.group_size)
-        distance = self._view.number(index_start + group * header.index_size, header.index_size)
-        data = self._view.read_some(index_start + header.groups * header.index_size + distance, 5 * (within + 1))
+        distance = int.from_bytes(self._read(index_start + group * header.index_size, header.index_size), "little")
+        data = self._read(index_start + header.groups * header.index_size + distance, 5 * (within + 1))
         numbers = Numbers(data)
         return sum(numbers.take() for _ in range(within + 1)) % (1 << 32)
 

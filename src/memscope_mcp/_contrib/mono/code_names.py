@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from itertools import product
+from itertools import islice, product
 
 from memscope_mcp._contrib.mono.compiled import CompiledCode
 from memscope_mcp._contrib.mono.loaded import Loaded
@@ -19,6 +19,7 @@ _GENERIC_PART = re.compile(r"(?<=\w)<[^<>]*>|`[0-9]+")
 _CHOSEN = re.compile(r"(.*)@0x([0-9a-fA-F]+)")
 _AS_IN_CSHARP = str.maketrans({"+": ".", "/": "."})
 _MOST_CHOICES = 20
+_BATCH = 1000  # methods that are sorted together; a search seldom wants more
 
 
 class CodeNames(NameSource):
@@ -39,9 +40,9 @@ class CodeNames(NameSource):
         if not (compiled := self.compiled()) or not (piece := compiled.piece_at(address)):
             return None
         method = self._present(compiled).of_piece(piece)
-        # A method that was freed while it was read is no longer in the table.
-        is_there = method and (piece.ahead or compiled.piece_at(address) == piece)
-        return NamedCode(method.label, piece.start, piece.size) if method and is_there else None
+        if not method or (method.suffix == WRAPPER and compiled.piece_at(address) != piece):  # freed while it was read
+            return None
+        return NamedCode(method.label, piece.start, piece.size)
 
     def address_of(self, name: str) -> int | None:
         if ("::" not in name and TRAMPOLINE not in name) or not (compiled := self.compiled()):
@@ -51,9 +52,11 @@ class CodeNames(NameSource):
         owner, mark, own = wanted.partition("::")
         spellings = {wanted, owner.translate(_AS_IN_CSHARP) + mark + own}
         bare = _bare(owner.translate(_AS_IN_CSHARP)) if mark else ""
-        rivals = self._present(compiled).find(
-            self._images(), lambda other: _bare(other) == bare, lambda other, _: _bare(other) == bare
-        )
+
+        def is_owner(other: str) -> bool:
+            return _bare(other) == bare
+
+        rivals = list(self._present(compiled).find(self._images(), is_owner, lambda *_: True))
         found = [method for method in rivals if method.label.replace(" ", "") in spellings]
         found = found or [method for method in rivals if spellings & _spellings(method)]
         found = [method for method in found if not chosen or method.start == int(chosen[2], 16)]
@@ -65,9 +68,9 @@ class CodeNames(NameSource):
             raise _without_code(found[0], rivals)
         return found[0].start
 
-    def matching(self, glob: str) -> Iterable[NamedCode]:
+    def matching(self, glob: str) -> Iterator[NamedCode]:
         if not (compiled := self.compiled()):
-            return []
+            return
         # Only classes' and methods' own names are compared here. What may follow them is left to the server.
         owners, mark, own = glob.casefold().replace("[", "[[]").partition("::")
         stem = re.split(r"(?<=[\w*?])[<($]", own if mark else owners)[0] + "*"
@@ -81,7 +84,8 @@ class CodeNames(NameSource):
             )
 
         found = self._present(compiled).find(self._images(), owner_fits, fits)
-        return [NamedCode(label, method.start, method.size) for label, method in _labelled(found)]
+        while batch := list(islice(found, _BATCH)):
+            yield from (NamedCode(label, method.start, method.size) for label, method in _labelled(batch))
 
     def _find_compiled(self) -> CompiledCode:
         view, layout = self._runtime.view, self._runtime.layout

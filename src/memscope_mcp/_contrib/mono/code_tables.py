@@ -46,6 +46,17 @@ class _Shape(NamedTuple):
     )
 
 
+class _Seen(NamedTuple):
+    """A table as it was. Each part counts only while the bytes that led to it are the same."""
+
+    data: bytes
+    chunks: tuple[int, ...]
+    ends: list[int]  # of the code of each chunk but the last
+    records: dict[
+        int, tuple[tuple[int, ...], dict[int, Record]]
+    ]  # by chunk: its records' places, and those that were read
+
+
 class CodeTables:
     """Raises `UNSUPPORTED_TARGET` if the root domain has no table that agrees with itself."""
 
@@ -56,7 +67,7 @@ class CodeTables:
         self._size = accessors.field("mono_jit_info_get_code_size")
         self._owner = accessors.field("mono_jit_info_get_method")
         self._record_size = max(self._start.end, self._size.end, self._owner.end)
-        self._ends: dict[int, tuple[tuple[int, ...], list[int]]] = {}  # for each table's place: its chunks, their ends
+        self._seen: dict[int, _Seen] = {}  # by the place of the pointer to the table
         if not (shape := self._find_shape()):
             raise accessors.refusal("the root domain has no table of compiled code, or none yet")
         self._shape = shape
@@ -93,32 +104,53 @@ class CodeTables:
         return False
 
     def _look_up(self, domain: int, place: int, address: int) -> Record | None:
-        """Mono shifts a chunk's records to add one, and frees a table when it makes a larger one. So look twice."""
+        """Mono shifts a chunk's records to add one, and frees a table when it makes a larger one, so try again."""
         for _ in range(_TRIES):
-            table = self._view.pointer(place)
             with suppress(_ChangedError):
-                record = self._search(domain, place, table, address) if table else None
-                if self._view.pointer(place) == table:
-                    return record
+                table = self._view.pointer(place)
+                return self._search(domain, place, table, address) if table else None
+            self._seen.pop(place, None)
         raise _unsteady()
 
     def _search(self, domain: int, place: int, table: int, address: int) -> Record | None:
-        chunks = self._chunks_of(domain, table, self._shape)
-        known, ends = self._ends.get(place, ((), []))
-        if known != chunks:  # only the last chunk's end moves
-            ends = [self._chunk(chunk, self._shape)[0] for chunk in chunks[:-1]]
-            self._ends[place] = chunks, ends
-        for chunk in chunks[bisect_right(ends, address) :]:
-            slots = self._chunk(chunk, self._shape)[1]
-            first = bisect_right(slots, address, key=lambda slot: self._record(slot, self._view.read_some).end)
-            records = (self._record(slot, self._view.read_some) for slot in slots[first:])
-            record = next((record for record in records if record.owner), None)
-            if self._chunk(chunk, self._shape)[1] != slots:
-                raise _ChangedError
-            if record:
-                return record if record.start <= address < record.end else None
+        """Most addresses are those of data, and take three reads if the table is as it was."""
+        seen = self._seen.get(place)
+        if not seen or self._view.read_some(table, len(seen.data)) != seen.data:
+            seen = self._seen[place] = self._see(domain, table, seen)
+        for chunk in seen.chunks[bisect_right(seen.ends, address) :]:
+            if found := self._first_beyond(seen, chunk, address):
+                slot, record = found
+                if not record.start <= address < record.end:
+                    return None
+                if self._record(slot, self._view.read_some) != record or self._view.pointer(place) != table:
+                    raise _ChangedError
+                return record
             self._view.check()
         return None
+
+    def _see(self, domain: int, table: int, earlier: _Seen | None) -> _Seen:
+        """Read a table anew. Its chunks seldom change, and of their ends only the last one's does."""
+        data = self._view.read_some(table, self._shape.chunks)
+        chunks = self._chunks_of(domain, table, self._shape)
+        data += struct.pack(f"<{len(chunks)}{self._letter}", *chunks)
+        if earlier and earlier.chunks == chunks:
+            return earlier._replace(data=data)
+        return _Seen(data, chunks, [self._chunk(chunk, self._shape)[0] for chunk in chunks[:-1]], {})
+
+    def _first_beyond(self, seen: _Seen, chunk: int, address: int) -> tuple[int, Record] | None:
+        """Return the place and the contents of a chunk's first record that ends after an address, and is not freed."""
+        slots = self._chunk(chunk, self._shape)[1]
+        earlier, records = seen.records.get(chunk, ((), {}))
+        if slots != earlier:
+            slots, records = seen.records[chunk] = self._steady_slots(chunk), {}
+
+        def record_in(slot: int) -> Record:
+            if slot not in records:
+                records[slot] = self._record(slot, self._view.read_some)
+            return records[slot]
+
+        first = bisect_right(slots, address, key=lambda slot: record_in(slot).end)
+        return next(((slot, record_in(slot)) for slot in slots[first:] if record_in(slot).owner), None)
 
     def _all_chunks(self, domain: int, place: int) -> list[tuple[int, ...]]:
         for _ in range(_TRIES):

@@ -1,17 +1,19 @@
 """Finds the piece of Mono's code that an address lies in, whether it was compiled just in time or ahead of it."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
 from memscope_mcp._contrib.managed.accessors import Accessors
 from memscope_mcp._contrib.mono.ahead import AheadCode, AheadImage
-from memscope_mcp._contrib.mono.code_tables import CodeTables, Record
+from memscope_mcp._contrib.mono.code_tables import CodeTables, Read, Record
 from memscope_mcp._contrib.mono.search import Search
 from memscope_mcp._contrib.mono.unwind_info import UnwindList
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.plugins.runtime import Module, TargetView
 
+_DOMAINS_SECONDS = 0.002  # for which their list counts. Making or unloading one takes longer
 _CALL, _CALL_SIZE = b"\xe8", 5
 
 
@@ -20,7 +22,7 @@ class Piece(NamedTuple):
 
     start: int
     size: int
-    method: int = 0  # the address of its `MonoMethod`, if Mono's tables list it
+    method: int = 0  # the address of its `MonoMethod`, unless it was compiled ahead
     trampoline: str = ""  # the name of one
     unwind_index: int = 0
     ahead: tuple[AheadImage, AheadCode] | None = None
@@ -33,32 +35,36 @@ class CompiledCode:
         self, view: TargetView, module: Module, accessors: Accessors, root: int, domains: Callable[[], Iterable[int]]
     ) -> None:
         self.tables = CodeTables(view, accessors, root)
-        self._view, self._root, self._domains = view, root, domains
+        self._view, self._root, self._list_domains = view, root, domains
+        self._domains, self._domains_good_until = [root], 0.0
+        self._file_infos: dict[Module, int | None] = {}
         self._images: dict[tuple[Module, Record], Search[AheadImage]] = {}
         self._unwind_list = Search(lambda: UnwindList(view, module, self._samples()))
 
     def piece_at(self, address: int) -> Piece | None:
-        module = self._view.module_at(address)
-        image = self._image_at(address, module) if module else None
-        code = image.code_at(address) if image else None
-        if module and not code:
-            return None
-        record = next(filter(None, (self.tables.record_at(domain, address) for domain in self.domains())), None)
-        if image and code:
-            return Piece(code.start, code.size, record.owner if record else 0, ahead=(image, code))
-        return self.piece_of(record) if record else None
+        if module := self._view.module_at(address):
+            image = self._image_at(address, module)
+            code = image.code_at(address) if image else None
+            return Piece(code.start, code.size, ahead=(image, code)) if image and code else None
+        record = self.record_at(address)
+        return self.piece_of(record, self._view.read_some) if record else None
 
-    def piece_of(self, record: Record) -> Piece:
+    def record_at(self, address: int) -> Record | None:
+        return next(filter(None, (self.tables.record_at(domain, address) for domain in self.domains())), None)
+
+    def piece_of(self, record: Record, read: Read) -> Piece:
         """A trampoline's description begins with the address of its code, its size and its name."""
-        word = self._view.pointer_size
-        if self._view.pointer(record.owner) != record.start:
+        pointer = self._view.arch.pointer
+        if read(record.owner, pointer.size) != pointer.pack(record.start):
             return Piece(record.start, record.size, record.owner, unwind_index=record.unwind_index)
-        name = self._view.pointer(record.owner + 2 * word)
+        name = self._view.pointer(record.owner + 2 * pointer.size)
         return Piece(record.start, record.size, 0, self._view.text(name) if name else "unnamed", record.unwind_index)
 
     def domains(self) -> list[int]:
-        others = [domain for domain in self._domains() if domain != self._root and self.tables.is_domain(domain)]
-        return [self._root, *others]
+        if time.monotonic() >= self._domains_good_until:
+            others = [each for each in self._list_domains() if each != self._root and self.tables.is_domain(each)]
+            self._domains, self._domains_good_until = [self._root, *others], time.monotonic() + _DOMAINS_SECONDS
+        return self._domains
 
     def ahead_images(self) -> Iterator[AheadImage]:
         """Yield those whose layout is known."""
@@ -87,14 +93,17 @@ class CompiledCode:
     def _samples(self) -> Iterator[Record]:
         for chunk in self.tables.chunks(self._root):
             for record in self.tables.records_of(chunk, self._view.read_some):
-                if not self._view.module_at(record.start) and not self.piece_of(record).trampoline:
+                if (
+                    not self._view.module_at(record.start)
+                    and not self.piece_of(record, self._view.read_some).trampoline
+                ):
                     yield record
 
     def _image_at(self, address: int, module: Module) -> AheadImage | None:
-        if not (record := self.tables.image_at(address)):
+        if module not in self._file_infos:
+            self._file_infos[module] = self._view.export(module, "mono_aot_file_info")
+        if not (info := self._file_infos[module]) or not (record := self.tables.image_at(address)):
             return None
         if (module, record) not in self._images:
-            if not (info := self._view.export(module, "mono_aot_file_info")):
-                return None
             self._images[module, record] = Search(lambda: AheadImage(self._view, info, record))
         return self._images[module, record].result()

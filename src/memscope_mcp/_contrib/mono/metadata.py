@@ -7,6 +7,7 @@ from itertools import accumulate
 from memscope_mcp._contrib.managed.classes import Element
 from memscope_mcp._contrib.managed.formulas import Formula
 from memscope_mcp._contrib.mono.layout import MonoLayout
+from memscope_mcp._contrib.mono.numbers import Numbers
 from memscope_mcp._contrib.mono.pages import Pages
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import TargetView
@@ -112,10 +113,9 @@ class Metadata:
     def blob(self, index: int) -> bytes:
         """A blob begins with its length, in one, two or four bytes."""
         start = self._blobs + index
-        first = self._heaps.read(start, 1)[0]
-        width, bits = (1, 7) if first < 0x80 else (2, 14) if first < 0xC0 else (4, 29)
-        length = int.from_bytes(self._heaps.read(start, width), "big") % (1 << bits)
-        return self._heaps.read(start + width, min(length, _MAX_TEXT))
+        numbers = Numbers(self._heaps.read(start, 4))
+        length = min(numbers.take(), _MAX_TEXT)
+        return self._heaps.read(start + numbers.position, length)
 
     def _place(self, accessor: str, number: int) -> int:
         formula: Formula = self._layout.accessors.formula(accessor, None, number)

@@ -1,16 +1,17 @@
 """Tells which method a piece of code belongs to, and finds methods by their names."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import NamedTuple
 
 from memscope_mcp._contrib.mono.classes import Classes
-from memscope_mcp._contrib.mono.code_tables import Record
+from memscope_mcp._contrib.mono.code_tables import Read, Record
 from memscope_mcp._contrib.mono.compiled import CompiledCode, Piece
 from memscope_mcp._contrib.mono.declared import DeclaredMethods
 from memscope_mcp._contrib.mono.layout import MonoLayout
 from memscope_mcp.errors import Code, MemscopeError
-from memscope_mcp.plugins.runtime import TargetView
+from memscope_mcp.plugins.runtime import TargetView, cached
 
 WRAPPER, TRAMPOLINE = "$wrapper", "$trampoline"
 _METHOD_TOKEN = 0x06  # a token's high byte. Only methods that Mono has made up itself have none
@@ -48,7 +49,7 @@ class Methods:
         self._class = layout.accessors.field("mono_method_get_class")
         self._token = layout.accessors.field("mono_method_get_token")
         self._declared: dict[int, DeclaredMethods] = {}
-        self._by_chunk: dict[tuple[int, ...], list[tuple[Record, Method]]] = {}
+        self._by_chunk: dict[tuple[int, ...], list[tuple[Record, str]]] = {}
 
     def of_piece(self, piece: Piece) -> Method | None:
         """Return None for a wrapper or a generic instance that was compiled ahead, and that Mono has not listed."""
@@ -58,23 +59,27 @@ class Methods:
             image, code = piece.ahead
             if code.number <= self._declared_in(image.image).count:
                 return self._of_row(image.image, code.number)._replace(start=piece.start, size=piece.size)
+            record = self._compiled.record_at(piece.start)
+            piece = piece._replace(method=record.owner if record else 0)
         return self._of_structure(piece.method)._replace(start=piece.start, size=piece.size) if piece.method else None
 
-    def find(self, images: list[int], owner_fits: Fits, fits: Callable[[str, str], bool]) -> list[Method]:
-        """Return the methods whose class and own name `fits` accepts: those with code, and then the others."""
-        found = list(self._listed(lambda method: fits(method.owner, method.name)))
-        compiled_here = {method.origin for method in found}
-        just_in_time = {(method.origin, method.owner) for method in found}
-        starts = {method.start for method in found}
+    def find(self, images: list[int], owner_fits: Fits, fits: Callable[[str, str], bool]) -> Iterator[Method]:
+        """Yield the methods whose class `owner_fits` accepts, and `fits` with their name; the listed ones first."""
+        compiled, just_in_time, starts = set(), set(), set()
+        for method in self._listed(owner_fits):
+            if fits(method.owner, method.name):
+                compiled.add(method.origin)
+                just_in_time.add((method.origin, method.owner))
+                starts.add(method.start)
+                yield method
         ahead = {image.image: image for image in self._compiled.ahead_images()}
         for image in images:
             for method in self._declared_methods(image, owner_fits, fits):
                 code = ahead[image].code_of(method.origin[1]) if image in ahead else None
                 if code and code.start not in starts and (method.origin, method.owner) not in just_in_time:
-                    found.append(method._replace(start=code.start, size=code.size))
-                elif method.origin not in compiled_here:
-                    found.append(method)
-        return found
+                    yield method._replace(start=code.start, size=code.size)
+                elif method.origin not in compiled:
+                    yield method
 
     def owners(self, images: list[int]) -> Iterator[str]:
         for image in images:
@@ -88,28 +93,29 @@ class Methods:
                 rows = [row for row, name in declared.names_in(owner).items() if fits(owner_name, name)]
                 yield from (self._of_row(image, row) for row in rows)
 
-    def _listed(self, is_wanted: Callable[[Method], bool]) -> Iterator[Method]:
-        """Yield the wanted methods of Mono's tables. A chunk is read again only when it has changed."""
-        tables, earlier, present = self._compiled.tables, self._by_chunk, {}
-        for domain in self._compiled.domains():
-            for chunk in tables.chunks(domain):
+    def _listed(self, owner_fits: Fits) -> Iterator[Method]:
+        for record, owner in self._all_records():
+            if owner_fits(owner):
                 self._view.check()
-                present[chunk] = earlier.get(chunk) or list(self._read_chunk(chunk))
-                for record, method in present[chunk]:
-                    if is_wanted(method) and tables.record_at(domain, record.start) == record:
+                with _skipping_the_freed():
+                    piece = self._compiled.piece_at(record.start)
+                    if piece and piece.start == record.start and (method := self.of_piece(piece)):
                         yield method
-        self._by_chunk = present
 
-    def _read_chunk(self, chunk: tuple[int, ...]) -> Iterator[tuple[Record, Method]]:
-        for record in self._compiled.tables.records_of(chunk, self._view.read_some):
-            try:
-                is_ahead = self._view.module_at(record.start)
-                piece = self._compiled.piece_at(record.start) if is_ahead else self._compiled.piece_of(record)
-                if method := piece and self.of_piece(piece):
-                    yield record, method
-            except MemscopeError as error:  # it may have been freed meanwhile
-                if error.error not in (Code.READ_ERROR, Code.INVALID_IMAGE, Code.UNSUPPORTED_TARGET):
-                    raise
+    def _all_records(self) -> Iterator[tuple[Record, str]]:
+        """Return each record with the name of its method's class. A chunk is read again only when it has changed."""
+        compiled, earlier = self._compiled, self._by_chunk
+        chunks = [chunk for domain in compiled.domains() for chunk in compiled.tables.chunks(domain)]
+        read = cached(self._view.read_some)  # only now, so that its pages have all of those records
+        self._by_chunk = {chunk: earlier.get(chunk) or list(self._read_chunk(chunk, read)) for chunk in chunks}
+        return chain.from_iterable(self._by_chunk.values())
+
+    def _read_chunk(self, chunk: tuple[int, ...], read: Read) -> Iterator[tuple[Record, str]]:
+        self._view.check()
+        for record in self._compiled.tables.records_of(chunk, read):
+            with _skipping_the_freed():
+                method = self._compiled.piece_of(record, read).method
+                yield record, self.classes.at(self._class.at(read, method)).name if method else ""
 
     def _of_row(self, image: int, row: int) -> Method:
         declared = self._declared_in(image)
@@ -153,3 +159,13 @@ class Methods:
         if image not in self._declared:
             self._declared[image] = DeclaredMethods(self.classes.metadata(image))
         return self._declared[image]
+
+
+@contextmanager
+def _skipping_the_freed() -> Iterator[None]:
+    """A method may be freed while it is read, and an image that was compiled ahead may not be understood."""
+    try:
+        yield
+    except MemscopeError as error:
+        if error.error not in (Code.READ_ERROR, Code.INVALID_IMAGE, Code.UNSUPPORTED_TARGET):
+            raise
