@@ -28,7 +28,8 @@ def build_imitations(system: str) -> None:
             for name, own_flags in zip(names, (("-O2",), ("-O0", "-DOLD")), strict=True):
                 run(*compiler(system, "gcc", bits), *flags, *own_flags, source, "-o", place / name)
 
-    once(f"the imitations of Mono for {system}", folder / "imitations.stamp", (Path(__file__), source), compile_all)
+    inputs = (Path(__file__), *sorted(_SOURCES.glob("imitation*")))
+    once(f"the imitations of Mono for {system}", folder / "imitations.stamp", inputs, compile_all)
 
 
 def _compile(sources: list[Path]) -> None:

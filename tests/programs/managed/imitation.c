@@ -28,7 +28,7 @@ typedef struct { void *unused[3]; Image *image; } Assembly;
 typedef struct Node { Assembly *data; struct Node *next; } Node;
 typedef struct { void **data; unsigned length; } Pointers;
 typedef struct { void *unused[2]; Pointers *vtables; } Manager;
-typedef struct { void *unused[9]; Manager *manager; } Domain;
+typedef struct { void *unused[9]; Manager *manager; void *code, *code_ahead; } Domain;
 typedef struct {
     Class *klass;
     void *unused[2];
@@ -123,6 +123,8 @@ API void mono_assembly_foreach(void (*visit)(Assembly *)) {
 static Class **next_of(Class *x) { return &x->next; }
 
 #define NEW(type, ...) ((type *)memcpy(malloc(sizeof(type)), &(type){__VA_ARGS__}, sizeof(type)))
+
+#include "imitation_code.h"
 
 static Image *new_image(const char *name) {
     Image *image = NEW(Image, .name = name, .guid = name);
@@ -220,13 +222,13 @@ static void *new_dictionary(Class *x, Class *value_type) {
 /* The game's first class is an enum with two constants, and its second has a static constructor. */
 static void describe(Image *game) {
     static const uint16_t types[] = {0, 1, 0, 0, 1, 1, 0, 15, 0, 0, 3, 1, 0, 0, 0, 0, 3, 2, 0, 0, 0, 0, 3, 2};
-    static const uint16_t fields[] = {0, 6, 0, 0, 10, 0}, methods[] = {0, 0, 0, 20};
+    static const uint16_t fields[] = {0, 6, 0, 0, 10, 0}, methods[] = {1, 0, 0, 20, 11};
     static const uint8_t constants[] = {I4, 0, 1 << 2, 1, I4, 0, 2 << 2, 6};
     game->strings = "\0Team\0Red\0Blue\0Slow\0.cctor";
-    game->blobs = "\0\4\0\0\0\0\4\2\0\0\0";
+    game->blobs = "\0\4\0\0\0\0\4\2\0\0\0\3\0\0\1";
     game->tables[2] = (Table){types, 4, 12, 6 << 24 | 0x555};
     game->tables[4] = (Table){fields, 2, 6, 3 << 24 | 0x15};
-    game->tables[6] = (Table){methods, 1, 8, 4 << 24 | 0x55};
+    game->tables[6] = (Table){methods, 1, 10, 5 << 24 | 0x155};
     game->tables[11] = (Table){constants, 2, 4, 4 << 24};
 }
 
@@ -247,6 +249,7 @@ __attribute__((constructor)) static void start(void) {
     team->element = int32;
     Class *slow = new_class(game, "Game", "Slow", object, CLASS);
     add(slow, "Value", int32, STATIC);
+    compile(slow);
     slow->info->vtables[0]->initialized = 0;
     entity = new_class(game, "Game", "Entity", object, CLASS);
     int id = add(entity, "id", int32, 0);
