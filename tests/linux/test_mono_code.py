@@ -1,5 +1,6 @@
 """Mono's methods by name, and stacks through them, held to what Mono itself reports."""
 
+import os
 import re
 
 import pytest
@@ -127,3 +128,13 @@ def test_each_domain_has_its_own_code(server, fight):
         assert server.lua(f"return symbolAt({row['address']})") == f"mono!{PLAYER}Hurt"
     fight.ask("unload")
     assert server.lua(f'return getAddress("mono!{PLAYER}Hurt")') == int(fight.ask("hurt"))
+
+
+def test_a_stack_passes_through_monos_handler_of_a_crash(mono_server):
+    with Managed("Fight", environment=os.environ | {"MONO_DEBUG": "suspend-on-native-crash"}) as child:
+        mono_server.ok("attach", pid=child.pid)
+        child.ask("die")  # Mono's own message is the answer
+        stack = mono_server.lua(f"return backtrace({child.pid}, {{text = true}})")
+        assert stack["complete"], stack
+        managed = [at for at in without_offsets(stack["frames"]) if at.startswith("mono!")]
+        assert managed[:3] == ["mono!Game.Fight::Crash$wrapper", f"mono!{PLAYER}Die", "mono!Game.Fight::Obey"]

@@ -43,3 +43,10 @@ class FrameSource:
         Every frame comes here, so say no quickly. If it raises, the server's own ways are tried.
         """
         return None
+
+    def registers_at_fault(self, frame: StackFrame) -> Mapping[str, int] | None:
+        """Return a frame's true registers, if the runtime has made a fault there look like a call of its handler.
+
+        Only a frame whose address follows no call comes here.
+        """
+        return None

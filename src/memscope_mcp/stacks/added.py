@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.program.frame_source import StackFrame
 from memscope_mcp.stacks.frames import Found, Frame
+from memscope_mcp.stacks.return_addresses import calls_before
 from memscope_mcp.stacks.walk import End, Walk
 
 
@@ -20,10 +21,16 @@ def step(walk: Walk, frame: Frame) -> Frame | End | None:
             missing.append(error)
             raise
 
+    def asked() -> StackFrame:
+        return StackFrame(arch, frame.instruction, frame.is_interrupted, dict(frame.registers), word)
+
     for label, source in list(walk.program.frame_sources.items()):
-        asked = StackFrame(arch, frame.instruction, frame.is_interrupted, dict(frame.registers), word)
         try:
-            registers = source.caller_of(asked)
+            if not frame.is_interrupted and calls_before(walk, frame.address) == []:
+                at_fault = source.registers_at_fault(asked())
+                if at_fault and _is_usable(walk, at_fault) and at_fault[arch.instruction_pointer] == frame.address:
+                    frame.registers, frame.is_interrupted = dict(at_fault), True
+            registers = source.caller_of(asked())
         except MemscopeError as error:
             if error in missing:  # the caller lies beyond the copy, so a guess could only be wrong
                 return End(error.detail)

@@ -11,6 +11,13 @@ _FRAME_POINTERS = (iced.Register.RBP, iced.Register.EBP)
 _STACK_POINTERS = (iced.Register.RSP, iced.Register.ESP)
 _LEAVING = (iced.Mnemonic.RET, iced.Mnemonic.JMP)
 _LONGEST_METHOD = 1 << 20
+# The start of a `MonoContext`, by the size of a pointer
+_CONTEXT = {
+    8: ("rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", *(f"r{number}" for number in range(8, 16)), "rip"),
+    4: ("eax", "ebx", "ecx", "edx", "ebp", "esp", "esi", "edi", "eip"),
+}
+_WORDS_BEFORE_CONTEXT = 12  # at most
+_LARGEST_GAP = 4096  # between the stack pointer of a fault and that of its handler
 
 
 class MonoFrames(FrameSource):
@@ -33,6 +40,19 @@ class MonoFrames(FrameSource):
             return frame.caller_by_dwarf(at_entry, 0)
         names = unwind_info.register_names(instructions)
         return frame.caller_by_dwarf(instructions, frame.instruction - piece.start, names)
+
+    def registers_at_fault(self, frame: StackFrame) -> Mapping[str, int] | None:
+        """Mono leaves its signal handler by copying the registers to the thread's stack, and feigning a call."""
+        if not self._compiled():
+            return None
+        arch, word = frame.arch, frame.arch.pointer_size
+        top, names = frame.registers[arch.stack_pointer], _CONTEXT[word]
+        for start in range(top, top + _WORDS_BEFORE_CONTEXT * word, word):
+            saved = {name: frame.word(start + index * word) for index, name in enumerate(names)}
+            is_above = start + len(names) * word <= saved[arch.stack_pointer] <= top + _LARGEST_GAP
+            if is_above and saved[arch.instruction_pointer] == frame.instruction + 1:
+                return saved
+        return None
 
     def _has_left_its_frame(self, piece: Piece, address: int) -> bool:
         """Return whether a method has only its return or its tail call left to do.
