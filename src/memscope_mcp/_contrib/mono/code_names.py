@@ -2,11 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice, product
 
+from memscope_mcp._contrib.managed.accessors import Accessors
 from memscope_mcp._contrib.mono.compiled import CompiledCode
 from memscope_mcp._contrib.mono.loaded import Loaded
 from memscope_mcp._contrib.mono.methods import TRAMPOLINE, WRAPPER, Method, Methods
@@ -25,15 +27,15 @@ _BATCH = 1000  # methods that are sorted together; a search seldom wants more
 class CodeNames(NameSource):
     def __init__(self, runtime: MonoRuntime) -> None:
         self._runtime = runtime
-        self._search: tuple[Module | None, Search[CompiledCode]] = None, Search(self._find_compiled)
+        self._search: tuple[Module, Search[CompiledCode]] | None = None
         self._methods: Methods | None = None
 
     def compiled(self) -> CompiledCode | None:
         """Return None while the program has no Mono. Unlike a look at its classes, this costs next to nothing."""
         if not (module := self._runtime.module()):
             return None
-        if self._search[0] != module:
-            self._search = module, Search(self._find_compiled)
+        if not self._search or self._search[0] != module:
+            self._search = module, Search(partial(self._find_compiled, module))
         return self._search[1].result()
 
     def code_at(self, address: int) -> NamedCode | None:
@@ -87,11 +89,20 @@ class CodeNames(NameSource):
         while batch := list(islice(found, _BATCH)):
             yield from (NamedCode(label, method.start, method.size) for label, method in _labelled(batch))
 
-    def _find_compiled(self) -> CompiledCode:
-        view, layout = self._runtime.view, self._runtime.layout
-        loaded = Loaded(view, layout)
+    def _find_compiled(self, module: Module) -> CompiledCode:
+        """Frames do without the layout of classes. That takes their names, which a core file may lack."""
+        view = self._runtime.view
+        is_windows = view.platform == "windows"
+        accessors = Accessors(module.name, view.read_code, partial(view.export, module), view.pointer_size, is_windows)
+        loaded = Search(lambda: Loaded(view, self._runtime.layout))
+
+        def domains() -> Iterable[int]:
+            with suppress(MemscopeError):
+                return loaded.result().domains().values()
+            return ()
+
         return CompiledCode(
-            view, layout.module, layout.accessors, layout.root_domain, lambda: loaded.domains().values()
+            view, module, accessors, accessors.formula("mono_get_root_domain").value(view.read), domains
         )
 
     def _present(self, compiled: CompiledCode) -> Methods:
