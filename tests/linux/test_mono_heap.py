@@ -152,3 +152,9 @@ def test_a_watch_goes_with_its_object(server, farm):
     farm.ask("hurt")
     (row,) = server.lua(f"return readEvents({watch})")["rows"]
     assert (row["count"], row["value"], row["field"]) == (1, 99, "Farm.Sheep.health")
+    farm.ask("collect 0")  # so that none is due
+    moves = server.lua(f"return readEvents({watch}).moves")
+    farm.ask("leader")
+    wait_until(lambda: server.lua(f"return readEvents({watch}).moves") > moves)
+    farm.ask("hurt")
+    assert [row["value"] for row in server.lua(f"return readEvents({watch})")["rows"]] == [99]

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
@@ -20,6 +21,7 @@ class Following:
         self._program = program
         self._expression = expression
         self._anchor: Tenancy | None = None  # the object that the expression names by its address, if it does
+        self._has_left = False
         self._ending = threading.Event()
         self._tenancy = steadily(program, self._arrive)
 
@@ -28,7 +30,11 @@ class Following:
         return self._tenancy.address
 
     def is_in_place(self) -> bool:
-        return self._tenancy.is_alive()
+        """Return whether the object is still there, and the expression has not gone on to another."""
+        with suppress(MemscopeError):  # a path that is broken just now leads to no other
+            if places_on_way(self._program, self._expression)[-1] != self.address:
+                self._has_left = True
+        return not self._has_left and self._tenancy.is_alive()
 
     def move_on(self) -> None:
         """Find the field's new place, or raise with the reason why there is none."""
@@ -36,6 +42,7 @@ class Following:
             detail = f"It goes by the address {hex_address(self._anchor.address)}, and {self._anchor.ending}."
             raise MemscopeError(Code.INVALID_ADDRESS, f"{detail} An address that starts at a static field follows it.")
         self._tenancy = steadily(self._program, self._arrive)
+        self._has_left = False
         self.moves += 1
 
     def keep_calling(self, turn: Callable[[], None], lock: "threading.RLock") -> None:
