@@ -1,3 +1,3 @@
 """An MCP server through which an AI assistant inspects a running program or a dump."""
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
