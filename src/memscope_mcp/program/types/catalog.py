@@ -122,12 +122,17 @@ class Catalog:
 
     def types_in(self, label: str, name: str) -> list[Named]:
         """Return the different types that `label!name` can mean. Raises if the debug information is damaged."""
-        found = []
-        if added := self.added.get(label.casefold()):
-            found += _numbered(label.casefold(), name, added.types_named(name))
-        if module := self._module_named(label):
-            found += self._types_of(module, name)
-        return found
+        return self.finder(label)(name)
+
+    def finder(self, label: str) -> Callable[[str], list[Named]]:
+        """Return `types_in` for many names of one holder, whose module is then looked for only once."""
+        added, module = self.added.get(label.casefold()), self._module_named(label)
+
+        def find(name: str) -> list[Named]:
+            found = _numbered(label.casefold(), name, added.types_named(name)) if added else []
+            return found + self._types_of(module, name) if module else found
+
+        return find
 
     def is_declared(self, name: str) -> bool:
         """Return whether the user has declared a type of this name."""
@@ -279,7 +284,9 @@ def ambiguous(name: str, found: list[Named]) -> MemscopeError:
 
 
 def _numbered(label: str, name: str, found: Iterable[Type]) -> list[Named]:
-    types = distinct(found)
+    types = list(found)
+    if len(types) > 1:
+        types = distinct(types)
     if len(types) == 1:
         return [Named(label, name, types[0])]
     return [Named(label, f"{name}#{number}", each) for number, each in enumerate(types, 1)]

@@ -23,8 +23,9 @@ def types_matching(catalog: Catalog, glob: str, note: Callable[[str], None]) -> 
     for label in [holder] if is_one_module else catalog.labels(_matcher(holder)):
         try:
             names = {name for source in catalog.sources_named(label) for name in source.names()}
+            find = catalog.finder(label)
             for name in sorted(name for name in names if fits(name) or fits(name.partition("@")[0])):
-                yield from catalog.types_in(label, name)
+                yield from find(name)
             failures = catalog.failures_in(label)
         except MemscopeError as error:
             if is_one_module or error.error is Code.TARGET_EXITED:
