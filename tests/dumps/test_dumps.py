@@ -24,7 +24,7 @@ from tests.support.child import (
     built_for,
     copy_as,
 )
-from tests.support.client import Server, lua_scope, span
+from tests.support.client import Server, in_heap, lua_scope, span
 from tests.support.marks import both_widths
 
 SURVEY = """local enemy = readPointer("{engine}!first_enemy")
@@ -177,7 +177,7 @@ def test_paths_are_narrowed_on_dumps_alone(shared_server, spawn, unique, tmp_pat
     health = (third := spawn(unique)).do("world", b=3)
     shared_server.ok("attach", pid=third.pid)
     last = shared_server.lua(f"return filterPointerPaths({second['set']}, {{value = 731}})")
-    assert last["sample"][0] == {"path": first["sample"][0]["path"], "address": health}
+    assert last["sample"][0] == {"path": first["sample"][0]["path"], **in_heap(health)}
     assert 0 < last["count"] <= second["count"] < first["count"]
 
 

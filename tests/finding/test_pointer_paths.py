@@ -15,6 +15,7 @@ from memscope_mcp.scanning.pointers.paths import Reach
 from memscope_mcp.scanning.pointers.scan import PathQuery, scan_paths
 from memscope_mcp.scanning.reader import BufferPool
 from tests.support.child import HEALTH, LIBRARY, LIBRARY_SUFFIX, MIB, TARGET, WINDOWS, Child, copy_as
+from tests.support.client import in_heap
 from tests.support.marks import both_widths, only_32_bits
 from tests.support.tokens import Expiring
 
@@ -33,7 +34,7 @@ def test_the_true_path_ranks_above_those_that_only_happen_to_fit(server, child, 
     health = child.do("world", b=seed)
     found = server.lua(f"return scanPointerPaths({health})")
     assert found["count"] > 20
-    assert found["sample"][0] == {"path": true_path(server, child), "address": health}
+    assert found["sample"][0] == {"path": true_path(server, child), **in_heap(health)}
 
 
 @only_32_bits
@@ -54,7 +55,7 @@ def test_a_negative_offset_leads_from_a_link_to_its_owner(server, child):
     rows = server.lua(f"return scanResults(scanPointerPaths({player}), {{limit = 10000}})")
     assert not any("-0x" in row["path"] for row in rows)
     found = server.lua(f"return scanPointerPaths({player}, {{min_offset = -0x40, save = 'back'}})")
-    assert found["sample"][0] == {"path": f"{link}-0x10", "address": player}
+    assert found["sample"][0] == {"path": f"{link}-0x10", **in_heap(player)}
     assert server.ok("read", address=f"{link}-0x10", type_name="uint8")["address"] == f"0x{player:X}"
     child.poke(team_field, child.pointer(player + 0x110))
     assert (
@@ -96,7 +97,7 @@ def test_a_path_survives_a_restart(shared_server, spawn, unique):
         server.ok("attach", process_name=unique)
         by_value = server.lua("return filterPointerPaths('santé 1', {value = 731, type = 'int32', save = 'Santé 1'})")
         by_address = server.lua(f"return filterPointerPaths({found['set']}, {{address = '{health:#x}'}})")
-        assert by_value["sample"][0] == by_address["sample"][0] == {"path": true_path(server, again), "address": health}
+        assert by_value["sample"][0] == by_address["sample"][0] == {"path": true_path(server, again), **in_heap(health)}
         assert by_value["count"] <= by_address["count"] < found["count"] / 2
         kept = Path(found["saved"]).read_bytes()
         reply = server.ok("lua", script="return filterPointerPaths('Santé 1', {value = 5, save = 'Santé 1'}).count")

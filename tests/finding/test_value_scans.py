@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.child import MIB, PAGE, WINDOWS
-from tests.support.client import Server, lua_scope
+from tests.support.client import Server, in_heap, lua_scope
 from tests.support.marks import both_widths, only_32_bits
 
 
@@ -111,7 +111,7 @@ def test_pointers_have_the_programs_width(server, child):
         hits = server.lua(f"return {{table.unpack(scanPointer({goal}, {{{scope}, {options}}}))}}")
         assert [address - block for address in hits] == expected
     server.lua(f"before = snapshotMemory({block}, 64) freezeValue({block + size}, 'ptr', {goal + 1}) unfreezeValue()")
-    changed = {"address": block + size, "size": size, "old": goal, "new": goal + 1}
+    changed = {**in_heap(block + size), "size": size, "old": goal, "new": goal + 1}
     assert server.lua("return diffMemory(before, {type = 'ptr'})") == [changed]
 
 
@@ -320,13 +320,13 @@ def test_snapshots(server, child):
     child.poke(block + 8, b"\x01\x02\x00\x00\x05")
     child.poke(block + 3 * PAGE - 1, b"\x09")
     child.release(block + PAGE)
-    freed = {"address": block + PAGE, "size": PAGE, "unreadable": True}
+    freed = {**in_heap(block + PAGE), "size": PAGE, "unreadable": True}
     assert server.lua("return diffMemory(before)") == [
-        {"address": block + 8, "size": 2, "old": "00 00", "new": "01 02"},
-        {"address": block + 12, "size": 1, "old": "00", "new": "05"},
+        {**in_heap(block + 8), "size": 2, "old": "00 00", "new": "01 02"},
+        {**in_heap(block + 12), "size": 1, "old": "00", "new": "05"},
         freed,
-        {"address": block + 3 * PAGE - 1, "size": 1, "old": "00", "new": "09"},
+        {**in_heap(block + 3 * PAGE - 1), "size": 1, "old": "00", "new": "09"},
     ]
     reply = server.ok("lua", script="return diffMemory(before, {type = 'int32', offset = 1, limit = 2})")
-    assert reply["results"]["return"] == [{"address": block + 12, "size": 4, "old": 0, "new": 5}, freed]
+    assert reply["results"]["return"] == [{**in_heap(block + 12), "size": 4, "old": 0, "new": 5}, freed]
     assert "4 differences" in reply["note"]

@@ -5,7 +5,7 @@ import struct
 import pytest
 
 from tests.support.child import DATA_MARKER, MIB, PAGE
-from tests.support.client import lua_scope
+from tests.support.client import in_heap, lua_scope
 from tests.support.freezing import stop_of
 from tests.support.marks import needs_linux
 
@@ -58,8 +58,8 @@ def test_they_are_no_gap_in_a_snapshot(server, child, block):
     child.poke(block + 5 * PAGE, b"\x07")
     child.do("guard", block + 6 * PAGE, PAGE)
     assert server.lua(f"return diffMemory({snapshot})") == [
-        {"address": block + 5 * PAGE, "size": 1, "old": "00", "new": "07"},
-        {"address": block + 6 * PAGE, "size": PAGE, "unreadable": True},
+        {**in_heap(block + 5 * PAGE), "size": 1, "old": "00", "new": "07"},
+        {**in_heap(block + 6 * PAGE), "size": PAGE, "unreadable": True},
     ]
 
 

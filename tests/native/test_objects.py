@@ -7,6 +7,7 @@ import pytest
 
 from memscope_mcp.analysis.enclosing import vtable_field_around
 from tests.support.child import ENGINE, WINDOWS, copy_as
+from tests.support.client import in_heap
 from tests.support.marks import both_widths, only_32_bits
 
 
@@ -37,7 +38,7 @@ def test_an_object_inside_another(server, child, engine):
     found = server.lua(f"return getObjectAt({block + 0x20}, 0x20)")
     assert (found["class"], found["others"]) == (
         "game::Enemy",
-        [{"address": block, "offset": 0x20, "class": "game::Boss"}],
+        [{**in_heap(block), "offset": 0x20, "class": "game::Boss"}],
     )
 
 

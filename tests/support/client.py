@@ -120,5 +120,10 @@ def upper_hex(value):
     return f"0x{value:X}"
 
 
+def in_heap(address):
+    """How a row gives an address outside all modules."""
+    return {"address": address, "at": upper_hex(address)}
+
+
 def lua_scope(start, size):
     return f'scope = {{kind = "range", start = {start}, end_exclusive = {start + size}}}'

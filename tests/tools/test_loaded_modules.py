@@ -134,7 +134,8 @@ def test_a_set_loses_only_its_hits_in_a_replaced_library(server, child, librarie
     refined = server.lua(f"return refineScan({found}, 'unchanged')")
     left = [row["address"] for row in server.lua(f"return scanResults({refined['set']})")]
     assert (kept in left, value in left, refined["status"]["lost"] > 0) == (True, False, True)
-    assert server.lua(f"return diffMemory({snapshot})") == [{"address": value, "size": 4, "unreadable": True}]
+    (row,) = server.lua(f"return diffMemory({snapshot})")
+    assert row == {"address": value, "at": server.lua(f"return symbolAt({value})"), "size": 4, "unreadable": True}
     assert value in [row["address"] for row in server.lua("return scanResults(scanValue(4242).set)") if "value" in row]
 
 

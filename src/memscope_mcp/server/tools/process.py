@@ -113,7 +113,7 @@ def _with_changes(reply: Reply, journal: Journal) -> Reply:
 class ModulesArguments(Arguments):
     filter: str | None = Field(None, description="Part of the name, in any case")
     limit: Integer = Field(30, description="Most rows")
-    refresh: Boolean = Field(False, description="LockReads for debug files again; ends running scans and their cursors")
+    refresh: Boolean = Field(False, description="Looks for debug files again; ends running scans and their cursors")
     offset: Integer = Field(0, description="Matching rows to skip")
 
 
