@@ -144,15 +144,25 @@ def test_the_readmes_exchanges(reader):
 
 
 def test_lua_scripts(reader):
-    first, typed, saved = examples("lua.md")
-    reader.child.poke(reader.health, struct.pack("<i12x6s", 731, b"Alice"))
+    typed, saved = examples("lua.md")
     reader.child.poke(reader.child.own_symbol("current_player"), struct.pack("<Q", reader.health))
-    (shown,) = examples("lua.md", "json")
-    assert reader.server.ok("lua", script=reader.own(first))["results"] == json.loads(shown)["results"]
     assert reader.server.lua(reader.own(typed)) == [1, 2]
     write_file(reader.server.home / "scripts" / reader.child.name / "heal.lua", reader.own(saved))
     reader.server.ok("scripts", action="run", name="heal", args={"health": 500})
     assert reader.show() == 500
+
+
+@needs_x64
+def test_the_worked_script_on_a_ring_laid_out_as_dooms(reader):
+    (example,) = examples("lua.md", "text")
+    script, reply = example.split("-->")
+    objects = [(1, 100), (1, 60), (2, 5), (1, 1000)]  # update functions and healths: player, monster, door, lamp
+    places = [reader.child.place(bytes(0xA8)) for _ in objects]
+    for place, following, (update, health) in zip(places, places[1:] + places[:1], objects, strict=True):
+        reader.child.poke(place, struct.pack("<8xQQ140xi", following, update, health))
+    root = reader.child.place(struct.pack("<Q", places[0]))
+    shown = json.loads(reply.replace(", ...", "").replace("0x7FFA6D0692A0", f"0x{places[1]:X}").replace('"73', '"1'))
+    assert reader.server.ok("lua", script=script.replace("chocolate-doom+0x14DDE0", hex(root))) == shown
 
 
 @needs_x64
