@@ -143,6 +143,18 @@ def test_the_readmes_exchanges(reader):
     assert [row["args"] for row in call(*events)["results"]["return"]] == [["save.dat", 0]]
 
 
+def test_the_tools_session(reader):
+    text = f"0x{reader.child.place(b'hello, world'):X}"
+    session = examples("tools.md", "text")[0].replace("0x7F04A65AA9F3", text).replace(", ...", "")
+    _, *calls = re.findall(r"^> (\w+) (.*)\n< (.*)", session, re.MULTILINE)  # the reader has attached already
+    assert [tool for tool, _, _ in calls] == ["scan", "read", "write"]
+    for tool, arguments, shortened in calls:
+        reply, shown = reader.server.ok(tool, **json.loads(arguments)), json.loads(shortened)
+        for match in shown.pop("matches", []):
+            assert match["address"] in [found["address"] for found in reply["matches"]]
+        assert shown.items() <= reply.items()
+
+
 def test_lua_scripts(reader):
     typed, saved = examples("lua.md")
     reader.child.poke(reader.child.own_symbol("current_player"), struct.pack("<Q", reader.health))
