@@ -78,9 +78,9 @@ def lint(_only: str | None, _arguments: list[str]) -> int:
 
 
 def docs(_only: str | None, _arguments: list[str]) -> int:
-    """write the Lua reference in docs/ from the declarations, and add to the record of the interface"""
+    """write the Lua reference and the list of tools from their declarations, and add to the record of the interface"""
     native.prepare()
-    modules = ("devtools.reference", "devtools.interface")
+    modules = ("devtools.reference", "devtools.interface", "devtools.tool_list")
     return max(subprocess.run([native.PYTHON, "-m", module], cwd=ROOT).returncode for module in modules)
 
 

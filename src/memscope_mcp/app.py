@@ -33,10 +33,10 @@ _DETACH_SECONDS = 10
 
 
 class App:
-    def __init__(self, settings: Settings, folder: DataFolder) -> None:
+    def __init__(self, settings: Settings, folder: DataFolder, log: SessionLog | None = None) -> None:
         self.settings = settings
         self.folder = folder
-        self.log = SessionLog(folder.session_logs)
+        self.log = log or SessionLog(folder.session_logs)
         host = native_host()
         journals = JournalFolder(folder.journals, host)
         journals.prune()

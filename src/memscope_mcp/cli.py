@@ -1,7 +1,6 @@
 """The command line. Each command imports what it needs, so that the small ones start at once."""
 
 import argparse
-import gc
 import io
 import logging
 import os
@@ -13,7 +12,6 @@ from memscope_mcp import __version__
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.paths import DataFolder
 from memscope_mcp.settings import Settings
-from memscope_mcp.values.encode import from_json_text
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -81,6 +79,8 @@ def _add_target_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _json_object(text: str) -> dict[str, object]:
+    from memscope_mcp.values.encode import from_json_text
+
     if not isinstance(value := from_json_text(text), dict):
         raise argparse.ArgumentTypeError("""expected a JSON object, such as '{"count": 3}'""")
     return value
@@ -107,14 +107,9 @@ def _settings(options: argparse.Namespace) -> Settings:
 
 
 def _serve(options: argparse.Namespace) -> None:
-    settings = _settings(options)
-    # Importing mcp makes a great many objects and no garbage.
-    gc.disable()
     from memscope_mcp.server.serve import serve
 
-    gc.freeze()
-    gc.enable()
-    serve(settings, DataFolder.from_environment())
+    serve(_settings(options), DataFolder.from_environment())
 
 
 def _demo(options: argparse.Namespace) -> int:

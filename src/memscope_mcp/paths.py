@@ -69,6 +69,12 @@ def __getattr__(name: str) -> Path:
         raise AttributeError(name) from None
 
 
+def plugin_files(folder: Path) -> list[Path]:
+    # Names with a leading dot are editors' and macOS's droppings.
+    files = (path for path in folder.glob("*.[pP][yY]") if not path.name.startswith(("_", ".")) and not path.is_dir())
+    return sorted(files, key=lambda path: path.name)
+
+
 def user_path(text: str | Path) -> Path:
     """As people paste one: perhaps in quotes, or from their home folder."""
     plain = str(text).strip()

@@ -39,6 +39,8 @@ class Server:
         self.portal.call(lambda: keep_awake(asyncio.get_running_loop()))
         client = Client(stdio_client(parameters, self._stderr))
         self.client = self._stack.enter_context(self.portal.wrap_async_context_manager(client))
+        self.tools()  # as every client does, whereupon the server loads the rest of itself
+        self.tools()  # which is answered after that
 
     def __enter__(self):
         return self

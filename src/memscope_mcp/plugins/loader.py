@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from memscope_mcp.extensions.base import LuaExtension
 from memscope_mcp.extensions.registry import Registry
+from memscope_mcp.paths import plugin_files
 
 
 class Refusal(NamedTuple):
@@ -24,7 +25,7 @@ class NoPluginClassError(Exception):
 def load_plugins(folder: Path, registry: Registry) -> list[Refusal]:
     """Every file is imported and instantiated before the first registers."""
     refusals, plugins = [], []
-    for path in _plugin_files(folder):
+    for path in plugin_files(folder):
         try:
             plugins.append((path, _instantiate(path)))
         except BaseException as error:  # noqa: BLE001 - sys.exit included
@@ -35,12 +36,6 @@ def load_plugins(folder: Path, registry: Registry) -> list[Refusal]:
         except BaseException as error:  # noqa: BLE001
             refusals.append(Refusal(path, error, plugin))
     return refusals
-
-
-def _plugin_files(folder: Path) -> list[Path]:
-    # Names with a leading dot are editors' and macOS's droppings.
-    files = (path for path in folder.glob("*.[pP][yY]") if not path.name.startswith(("_", ".")) and not path.is_dir())
-    return sorted(files, key=lambda path: path.name)
 
 
 def _instantiate(path: Path) -> LuaExtension:

@@ -39,7 +39,7 @@ class _Request:
 
 class Dispatcher:
     def __init__(self, app: App) -> None:
-        self._app = app
+        self.app = app
         self._tools = {tool.name: tool for tool in TOOLS}
         self._encoder = Encoder(app.settings)
         self._log = CallLog(app.log)
@@ -53,7 +53,7 @@ class Dispatcher:
         try:
             arguments = tool.arguments.read(given, from_client=True)
             if tool.check:
-                tool.check(self._app, arguments)
+                tool.check(self.app, arguments)
         except MemscopeError as error:
             return _result(tool, *self._encoder.encode(envelope(error)))
         request = _Request(tool, arguments, arguments.logged(given))
@@ -72,18 +72,18 @@ class Dispatcher:
         for token in self._running:
             token.cancel()
         self._scan_threads.shutdown(cancel_futures=True)
-        self._app.close()
+        self.app.close()
 
     def _start(self, request: _Request, token: Token) -> Awaitable[Object]:
         """Takes the call's place in line at once. Cancelling the result keeps a waiting call from starting."""
         if not request.tool.is_scan:
-            return asyncio.wrap_future(self._app.thread.submit(lambda: self._run(request, Call(self._app, token))))
+            return asyncio.wrap_future(self.app.thread.submit(lambda: self._run(request, Call(self.app, token))))
         # A scan runs beside later calls, but on the target that the earlier ones left.
-        turn = self._app.thread.submit(self._app.session.lease)
+        turn = self.app.thread.submit(self.app.session.lease)
 
         async def scan() -> Object:
             try:
-                call = Call(self._app, token, await asyncio.wrap_future(turn))
+                call = Call(self.app, token, await asyncio.wrap_future(turn))
             except MemscopeError as error:
                 raise scan_error(error, error.error) from None
             return await asyncio.wrap_future(self._scan_threads.submit(self._run, request, call))
@@ -92,7 +92,7 @@ class Dispatcher:
 
     def _run(self, request: _Request, call: Call) -> Object:
         tool = request.tool
-        self._app.session.expect_changes()
+        self.app.session.expect_changes()
         try:
             with working_for(call.token):
                 return self._conclude(request, tool.run(call, request.arguments))
@@ -106,13 +106,13 @@ class Dispatcher:
 
     def _conclude(self, request: _Request, result: Reply | Paged) -> Object:
         is_awaited = not request.recorded and not request.is_abandoned
-        lease = self._app.session.current
+        lease = self.app.session.current
         news = lease.attachment.freezer.take_news() if lease and is_awaited else None
         reply, text = self._encoder.encode(result, news)
         if not request.recorded:
             request.recorded = True
-            session, tool = self._app.session, request.tool
-            logged = withheld(reply) if tool.runs_lua and self._app.engine.environment_was_read else reply
+            session, tool = self.app.session, request.tool
+            logged = withheld(reply) if tool.runs_lua and self.app.engine.environment_was_read else reply
             process = session.label if session.current else None
             self._log.record(tool.name, request.logged, logged, time.perf_counter() - request.received, process)
         return _result(request.tool, reply, text)

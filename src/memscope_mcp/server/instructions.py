@@ -1,6 +1,9 @@
 """What the server tells a model before its first call."""
 
-from memscope_mcp.app import App
+from collections.abc import Mapping
+from pathlib import Path
+
+from memscope_mcp.settings import Settings
 
 BUDGET = 2048  # a widely used client cuts there
 
@@ -20,16 +23,15 @@ _GENERAL = (
 )
 
 
-def instructions(app: App) -> str:
+def instructions(settings: Settings, plugins: Mapping[str, str], log: Path) -> str:
     """Plugins' texts in load order, as far as they fit. The others are named, and `help` serves them."""
-    general = _GENERAL + ("\nThis server is read-only." if app.settings.read_only else "")
-    plugins = {name: entry.instructions.strip() for name, entry in app.registry.extensions.items() if not entry.is_core}
+    general = _GENERAL + ("\nThis server is read-only." if settings.read_only else "")
 
     def composed(shown: list[str], named: int) -> str:
         others = [name for name in plugins if name not in shown]
         names = ", ".join(others[:named] + ["..."] * (len(others) > named))
         pointer = f"Plugins, each explained by help(name): {names}" if others else ""
-        parts = [general, *(plugins[name] for name in shown), pointer, f"Session log: {app.log.path}"]
+        parts = [general, *(plugins[name] for name in shown), pointer, f"Session log: {log}"]
         return "\n\n".join(filter(None, parts))
 
     def fits(text: str) -> bool:

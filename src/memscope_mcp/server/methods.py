@@ -4,20 +4,20 @@ Each request shows its own era. A client may send `server/discover`, and then `i
 that has tired of waiting. The SDK is not used here because importing it takes longer than some clients wait.
 """
 
+import asyncio
+import json
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 from memscope_mcp import __version__
 from memscope_mcp.cancel import Progress
-from memscope_mcp.server.dispatch import Dispatcher
 from memscope_mcp.server.jsonrpc import Fault, Object, ProtocolError, Request, is_id, notification_line
-from memscope_mcp.server.schema import input_schema
-from memscope_mcp.server.tools import TOOLS
-from memscope_mcp.server.tools.tool import Tool
+from memscope_mcp.server.late_app import LateApp
 
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSIONS = ("2026-07-28",)
+TOOL_LIST = Path(__file__).with_name("tool_list.json")  # `python dev.py docs` writes it from the tools' models
 
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 _CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
@@ -32,9 +32,9 @@ _Value = TypeVar("_Value")
 class Methods:
     """Answers one client's requests, and remembers whether it has sent `initialize`."""
 
-    def __init__(self, dispatcher: Dispatcher, instructions: str, send: Callable[[str], None]) -> None:
+    def __init__(self, app: LateApp, instructions: str, send: Callable[[str], None]) -> None:
         """`send` takes the lines of notifications."""
-        self._dispatcher = dispatcher
+        self._app = app
         self._greeting = {"capabilities": _CAPABILITIES, "instructions": instructions}
         self._send = send
         self._has_shaken_hands = False
@@ -85,17 +85,14 @@ class Methods:
     def _list_tools(self, params: Object) -> Object:
         if _optional(params, "cursor", str):
             raise ProtocolError(Fault.INVALID_PARAMS, "Invalid cursor: the list has only one page.")
-        return {"tools": self._listings}
-
-    @cached_property
-    def _listings(self) -> list[Object]:
-        return [_listing(tool) for tool in TOOLS]
+        asyncio.get_running_loop().call_soon(self._app.dispatcher)  # once this reply is on its way
+        return {"tools": json.loads(TOOL_LIST.read_bytes())}
 
     async def _call_tool(self, params: Object, meta: Object) -> Object:
         name, arguments = _required(params, "name", str), _optional(params, "arguments", dict) or {}
         token = meta.get("progressToken")
         if token is None:
-            return await self._dispatcher.call(name, arguments, None)
+            return await self._app.dispatcher().call(name, arguments, None)
         if not is_id(token):
             raise ProtocolError(Fault.INVALID_PARAMS, "progressToken must be a string or an integer.")
 
@@ -105,24 +102,7 @@ class Methods:
                 fields["total"] = progress.total
             self._send(notification_line("notifications/progress", fields))
 
-        return await self._dispatcher.call(name, arguments, send_progress)
-
-
-def _listing(tool: Tool[Any]) -> Object:
-    listing = {
-        "name": tool.name,
-        "description": tool.description,
-        "inputSchema": input_schema(tool.arguments),
-        "annotations": {
-            "readOnlyHint": tool.read_only,
-            "destructiveHint": tool.destructive,
-            "idempotentHint": tool.idempotent,
-            "openWorldHint": tool.runs_lua,  # a script can reach files, programs and plugins
-        },
-    }
-    if tool.output_schema:
-        listing["outputSchema"] = tool.output_schema
-    return listing
+        return await self._app.dispatcher().call(name, arguments, send_progress)
 
 
 def _required(fields: Object, name: str, kind: type[_Value]) -> _Value:

@@ -6,11 +6,30 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from memscope_mcp.arguments import Arguments
+from memscope_mcp.server.tools.tool import Tool
 
 
 class _WithoutNulls(GenerateJsonSchema):
     def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])
+
+
+def listing(tool: Tool[Any]) -> dict[str, Any]:
+    """Return a tool's row in the reply to `tools/list`."""
+    row = {
+        "name": tool.name,
+        "description": tool.description,
+        "inputSchema": input_schema(tool.arguments),
+        "annotations": {
+            "readOnlyHint": tool.read_only,
+            "destructiveHint": tool.destructive,
+            "idempotentHint": tool.idempotent,
+            "openWorldHint": tool.runs_lua,  # a script can reach files, programs and plugins
+        },
+    }
+    if tool.output_schema:
+        row["outputSchema"] = tool.output_schema
+    return row
 
 
 def input_schema(model: type[Arguments]) -> dict[str, Any]:

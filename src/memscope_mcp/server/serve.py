@@ -5,11 +5,10 @@ import signal
 import sys
 
 from memscope_mcp import __version__
-from memscope_mcp.app import App
 from memscope_mcp.paths import DataFolder
 from memscope_mcp.server.connection import Connection
-from memscope_mcp.server.dispatch import Dispatcher
 from memscope_mcp.server.instructions import instructions
+from memscope_mcp.server.late_app import LateApp
 from memscope_mcp.server.methods import Methods
 from memscope_mcp.server.wire import Wire
 from memscope_mcp.settings import Settings
@@ -20,10 +19,9 @@ _LONGEST_SLEEP_SECONDS = 0.25
 def serve(settings: Settings, folder: DataFolder) -> None:
     wire = Wire()
     print(f"memscope-mcp {__version__}, data folder: {folder.home}", file=sys.stderr)
-    app = App(settings, folder)
-    app.report_refused_plugins()
-    dispatcher = Dispatcher(app)
-    connection = Connection(wire, Methods(dispatcher, instructions(app), wire.send))
+    app = LateApp(settings, folder)
+    greeting = instructions(settings, app.plugin_instructions(), app.log.path)
+    connection = Connection(wire, Methods(app, greeting, wire.send))
     loop = asyncio.new_event_loop()
     # The loop stays open during the detach, so that its handlers swallow a second signal.
     _hang_up_on_signals(loop, wire)
@@ -33,7 +31,7 @@ def serve(settings: Settings, folder: DataFolder) -> None:
     try:
         loop.run_until_complete(connection.serve())
     finally:
-        dispatcher.close()
+        app.close()
         wire.close()
         loop.close()
 
