@@ -90,6 +90,11 @@ class App:
             print(json.dumps(diagnostic(refusal, "stderr"), separators=(",", ":")), file=sys.stderr, flush=True)
             self.log.append(diagnostic(refusal, "session_log"))
 
+    def mention_refused_plugins(self) -> None:
+        """Like `report_refused_plugins`, for a person at a terminal."""
+        for refusal in self.refused_plugins:
+            print(f"The plugin {refusal.path.name} was refused; `memscope-mcp doctor` says why.", file=sys.stderr)
+
     def close(self) -> None:
         try:
             self.thread.submit(self.session.detach).result(_DETACH_SECONDS)

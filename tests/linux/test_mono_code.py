@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -67,6 +69,13 @@ def test_a_dump_has_the_same_stacks_and_names(server, fight, tmp_path):
     server.ok("attach", dump=str(tmp_path / "fight.core"))
     check_stacks(server, fight)
     assert server.lua(f'return getAddress("mono!{PLAYER}Hurt")') == int(fight.ask("hurt"))
+
+
+def test_the_stacks_command_uses_the_plugin(mono_server, fight):
+    command = [sys.executable, "-P", "-m", "memscope_mcp", "stacks", "--pid", str(fight.pid)]
+    printed = subprocess.check_output(command, env=os.environ | {"MEMSCOPE_HOME": str(mono_server.home)}, text=True)
+    assert "mono!System.IO.FileStream::ReadData" in printed
+    assert "guessed" not in printed
 
 
 def test_overloads_and_generic_instances_can_be_chosen(server):

@@ -33,8 +33,7 @@ def run_script(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: token.cancel())
     with closing(App(settings, DataFolder.from_environment())) as app:
-        for refusal in app.refused_plugins:
-            print(f"The plugin {refusal.path.name} was refused; `memscope-mcp doctor` says why.", file=sys.stderr)
+        app.mention_refused_plugins()
 
         def attach_and_run() -> dict[str, Any]:
             source = read_text_file(script)
