@@ -2,9 +2,7 @@
 
 import os
 import re
-import secrets
 import sys
-import tempfile
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -116,9 +114,11 @@ def scratch_file(folder: Path) -> FileIO:
     """Open an unbuffered file that the system removes once it is closed, after a crash too. Raises OSError."""
     if sys.platform == "win32":
         # tempfile takes a refusal there for a name that is in use, and tries two billion others.
-        path = folder / f"scratch-{secrets.token_hex(8)}.tmp"
+        path = folder / f"scratch-{os.urandom(8).hex()}.tmp"
         return open(path, "x+b", buffering=0, opener=lambda name, flags: os.open(name, flags | os.O_TEMPORARY))
     else:  # noqa: RET505 - mypy follows the platform only through else
+        import tempfile  # start-up need not wait for it
+
         return tempfile.TemporaryFile(dir=folder, buffering=0)
 
 
@@ -143,7 +143,7 @@ def check_name(name: str) -> str:
 @contextmanager
 def written_atomically(path: Path) -> Iterator[BinaryIO]:
     """A private file that gets its name only once it is whole and on disk. Raises OSError."""
-    stage = path.with_name(f"unfinished-{secrets.token_hex(6)}.tmp")
+    stage = path.with_name(f"unfinished-{os.urandom(6).hex()}.tmp")
     try:
         with open(stage, "xb", opener=private_opener) as file:
             yield file

@@ -2,7 +2,7 @@
 
 import json
 import logging
-import secrets
+import os
 import threading
 from contextlib import suppress
 from datetime import date, datetime
@@ -21,7 +21,7 @@ class SessionLog:
 
     def __init__(self, folder: Path) -> None:
         # The name is announced before the file exists, so chance has to keep servers of the same second apart.
-        self.path = folder / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(3)}.jsonl"
+        self.path = folder / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{os.urandom(3).hex()}.jsonl"
         self._lock = threading.Lock()
         self._pruned_on: date | None = None
         try:

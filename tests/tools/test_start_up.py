@@ -6,7 +6,7 @@ from devtools.tool_list import tool_list
 from memscope_mcp.server.methods import TOOL_LIST
 from tests.support.raw import RawServer
 
-MUST_WAIT = {"mcp", "pydantic", "lupa", "numpy", "iced_x86", "ctypes", "importlib.metadata"}
+MUST_WAIT = {"mcp", "pydantic", "pydantic_core", "lupa", "numpy", "iced_x86", "importlib.metadata", "hashlib"}
 MUST_WAIT |= {f"memscope_mcp.{name}" for name in ("app", "backends", "extensions", "formats", "program", "scanning")}
 MOST_OF_OUR_MODULES = 25
 

@@ -1,14 +1,16 @@
 """Reads and writes JSON-RPC's messages, one to a line."""
 
 import json
+import re
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
-from pydantic_core import from_json
-
 RequestId: TypeAlias = int | str
 Object: TypeAlias = dict[str, Any]
+
+_DEEPEST_NESTING = 200
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Fault(IntEnum):
@@ -98,11 +100,20 @@ def _message(decoded: Any) -> Request | Notification | Unreadable | None:
         return Notification(method, params) if is_sound else None
     if not is_sound or not isinstance(method, str) or request_id is None:
         return Unreadable(request_id, ProtocolError(Fault.INVALID_REQUEST, "Invalid request"))
-    try:
-        from_json(json.dumps(fields))  # which, unlike `json`, refuses lone surrogates and deep nesting
-    except (ValueError, RecursionError):
+    if not _is_portable(fields):
         return Unreadable(request_id, ProtocolError(Fault.PARSE_ERROR, "Parse error"))
     return Request(request_id, method, params)
+
+
+def _is_portable(fields: Object) -> bool:
+    """Return whether a message is free of deep nesting and lone surrogates, which `json` takes and the SDK does not."""
+    level: list[Any] = [fields]
+    for _ in range(_DEEPEST_NESTING):
+        containers = [item.values() if isinstance(item, dict) else item for item in level]
+        level = [item for container in containers for item in container if isinstance(item, dict | list)]
+        if not level:
+            return not _SURROGATE.search(json.dumps(fields, ensure_ascii=False))
+    return False
 
 
 def _line(**fields: object) -> str:
