@@ -1,6 +1,6 @@
 """What a plugin for a runtime builds on: the view of the target, its sources of names and instances, and records."""
 
-from memscope_mcp.formats.records import I16, I32, I64, U8, U16, U32, U64, At, SignedWord, Word, layout_of
+from memscope_mcp.formats.records import I16, I32, I64, U8, U16, U32, U64, At, Word, layout_of
 from memscope_mcp.program.frame_source import FrameSource, StackFrame
 from memscope_mcp.program.instance_source import InstanceSource, Resident
 from memscope_mcp.program.names.added import NamedCode, NameSource
@@ -25,7 +25,6 @@ __all__ = [
     "NamedCode",
     "Region",
     "Resident",
-    "SignedWord",
     "Span",
     "StackFrame",
     "TargetView",

@@ -30,7 +30,7 @@ class InstanceSource:
         return None
 
     def live(self, hits: Any) -> Iterable[int]:
-        """Return, those of the hits at which an object lives. They are a NumPy array of rising addresses."""
+        """Return those of the hits at which an object lives. They are a NumPy array of rising addresses."""
         return list(hits)
 
     def epoch(self) -> int | None:

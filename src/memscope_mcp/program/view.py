@@ -53,9 +53,6 @@ class TargetView:
         """Yield the regions by rising address, clipped to the range."""
         return self._memory.regions([Span(start, end)])
 
-    def stacks(self) -> list[Span]:
-        return self._program.stacks()
-
     def modules(self) -> tuple[Module, ...]:
         """Return the modules that are loaded now, in load order. It is the same tuple until they change."""
         return self._program.modules.in_load_order

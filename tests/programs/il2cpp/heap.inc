@@ -21,7 +21,7 @@ typedef struct BottomIndex {
 #endif
 } BottomIndex;
 
-static struct { char *next_block; void *free_lists[BLOCK / GRANULE]; BottomIndex *all_nils, *top_index[TOP]; } gc;
+static struct { char *next_block; void *free_lists[BLOCK / GRANULE]; BottomIndex *highest, *all_nils, *top_index[TOP]; } gc;
 
 static BlockHeader **header_slot(void *block) {
     uintptr_t key = (uintptr_t)block >> 22;
@@ -29,6 +29,9 @@ static BlockHeader **header_slot(void *block) {
     if (*top == gc.all_nils) {
         *top = map(sizeof **top);
         (*top)->key = key;
+        (*top)->desc_link = gc.highest; /* this heap only grows upwards */
+        if (gc.highest) gc.highest->asc_link = *top;
+        gc.highest = *top;
 #if UINTPTR_MAX > 0xFFFFFFFF
         (*top)->hash_link = gc.all_nils;
 #endif

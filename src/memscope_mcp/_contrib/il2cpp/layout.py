@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from memscope_mcp._contrib.il2cpp.metadata import VERSIONS, Metadata, version_in
 from memscope_mcp._contrib.il2cpp.tables import LibraryData, Registration
-from memscope_mcp._contrib.managed.accessors import Accessors, Slot
+from memscope_mcp._contrib.managed.accessors import Slot, accessors_of
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import Module, TargetView
 
@@ -62,13 +62,7 @@ class BuildFinder:
     def __init__(self, view: TargetView, module: Module) -> None:
         self._view = view
         self._module = module
-        self._accessors = Accessors(
-            f"the IL2CPP in {module.name}",
-            view.read_code,
-            lambda name: view.export(module, name),
-            view.pointer_size,
-            view.platform == "windows",
-        )
+        self._accessors = accessors_of(view, module, f"the IL2CPP in {module.name}")
         self._refusal = self._accessors.refusal
         self._slots = Slots(*(self._accessors.field(f"il2cpp_{name}") for name in _ACCESSORS))
 

@@ -63,9 +63,10 @@ class Il2Cpp(Runtime):
     def class_of_object(self, address: int) -> ManagedClass | None:
         if address % (2 * self.pointer_size) or not (classes := self.known_if_ready()):
             return None
-        found = classes.of_made(int.from_bytes(self.view.read_some(address, self.pointer_size), "little"))
+        if not (found := classes.of_made(int.from_bytes(self.view.read_some(address, self.pointer_size), "little"))):
+            return None
         try:
-            return found if found and self.required_library().heap.result().starts_object(address) else None
+            return found if address in self.required_library().heap.result().starts_before(address) else None
         except MemscopeError:
             return found  # with a heap that is not understood, the first word has to do
 

@@ -58,19 +58,17 @@ class Instances(InstanceSource):
     def first_words(self, fits: Callable[[str], bool], *, derived: bool) -> Mapping[int, str] | None:
         if not (known := self._runtime.known_if_ready()):
             return None
-        names, classes = self._types.class_names(), known.all()
-        wanted = {found for found in classes if fits(found.name) or fits(names.unique(found))}
-        if not wanted:
+        if not (wanted := self._types.classes_fitting(fits, derived=derived)):
             return None
-        if derived:
-            wanted |= {found for found in classes if not wanted.isdisjoint(self._types.lineage(found))}
-        return {made: names.unique(found) for found in wanted if (made := known.made(found))}
+        return {made: name for found, name in wanted.items() if (made := known.made(found))}
 
     def places(self) -> Sequence[Span]:
         return self._runtime.required_library().heap.result().spans()
 
     def live(self, hits: Any) -> Iterable[int]:
-        return self._runtime.required_library().heap.result().objects_among(hits.tolist())
+        heap = self._runtime.required_library().heap.result()
+        live: Iterable[int] = hits[heap.in_use(hits)] if len(hits) else ()
+        return live
 
     def object_around(self, address: int) -> Resident | None:
         if not self._runtime.known_if_ready():

@@ -1,19 +1,16 @@
 """The tables that IL2CPP keeps in its library. None is exported, so each is found by what it must contain."""
 
-import time
-from collections.abc import Iterator
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from memscope_mcp._contrib.il2cpp.metadata import MAGIC
-from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp._contrib.managed.module_data import ModuleData
+from memscope_mcp._contrib.managed.search import TimeLimit
 from memscope_mcp.plugins.runtime import I32, U32, Module, TargetView, Word, layout_of
 
-_PIECE = 1 << 20
 _MAX_METADATA = 1 << 28
-SEARCH_SECONDS = 5
+_SEARCH_SECONDS = 5  # a game's library may have a hundred megabytes
 _CODE_REGISTRATION_WORDS = 24  # more than it has in any version
 
 
@@ -45,14 +42,9 @@ class CodeRegistration(NamedTuple):
     generic_code: Word
 
 
-class LibraryData:
-    """A copy of the library's data, as words. It serves one search."""
-
+class LibraryData(ModuleData):
     def __init__(self, view: TargetView, module: Module) -> None:
-        self._view = view
-        self._module = module
-        self._width = view.pointer_size
-        self._deadline = time.monotonic() + SEARCH_SECONDS
+        super().__init__(view, module, TimeLimit(view, f"IL2CPP's tables in {module.name}", _SEARCH_SECONDS))
 
     def metadata_before(self, name: int) -> int | None:
         """Return the start of the metadata in which a class's name lies. A variable points there."""
@@ -102,55 +94,8 @@ class LibraryData:
                     return layout.unpack(self._view.read(int(starts.max()), layout.size)), modules
         return None
 
-    def middles_of_repeats(self, least: int) -> Iterator[int]:
-        """Yield the middle one of the variables that hold one pointer, for each pointer that so many hold."""
-        places, values = self._variables
-        different, counts = np.unique(values, return_counts=True)
-        for value in self._tried(different[counts >= least]):
-            if not self.holds(value) and self._view.read_some(value, 1):
-                own = places[values == value]
-                yield int(own[len(own) // 2])
-
-    def holds(self, address: int) -> bool:
-        return self._module.base <= address < self._module.end_exclusive
-
     def _is_named(self, module: int, name: bytes) -> bool:
         return self._view.read_some(self._word(module), len(name) + 1) == name + b"\0"
 
     def _word(self, address: int) -> int:
         return int.from_bytes(self._view.read_some(address, self._width), "little")
-
-    def _tried(self, candidates: Any) -> Iterator[int]:
-        for candidate in candidates.tolist():
-            self._view.check()
-            if time.monotonic() > self._deadline:
-                detail = f"IL2CPP's tables were not found in {self._module.name} within {SEARCH_SECONDS} seconds."
-                raise MemscopeError(Code.TIMEOUT, detail)
-            yield candidate
-
-    def _places_of(self, value: int) -> Iterator[int]:
-        for start, words, _ in self._pieces:
-            yield from self._tried(start + self._width * np.flatnonzero(words == value))
-
-    @cached_property
-    def _variables(self) -> tuple[Any, Any]:
-        """The places and the values of the writable words that are not zero."""
-        places, values = [np.empty(0, np.int64)], [np.empty(0, f"<u{self._width}")]
-        for start, words, is_writable in self._pieces:
-            if is_writable:
-                indices = np.flatnonzero(words)
-                places.append(start + self._width * indices)
-                values.append(words[indices])
-        return np.concatenate(places), np.concatenate(values).astype(np.int64)
-
-    @cached_property
-    def _pieces(self) -> list[tuple[int, Any, bool]]:
-        pieces = []
-        for region in self._view.regions(self._module.base, self._module.end_exclusive):
-            if region.readable and (region.writable or not region.executable):
-                for start in range(region.start, region.end, _PIECE):
-                    self._view.check()
-                    data = self._view.read_some(start, min(_PIECE, region.end - start))
-                    words = np.frombuffer(data, f"<u{self._width}", len(data) // self._width)
-                    pieces.append((start, words, region.writable))
-        return pieces

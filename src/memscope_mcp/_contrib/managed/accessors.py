@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from memscope_mcp._contrib.managed.follower import Findings, Follower
 from memscope_mcp._contrib.managed.formulas import Argument, Formula, Load, Read
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.plugins.runtime import Module, TargetView, cached
 
 _T = TypeVar("_T")
 FIRST = Argument(0)
@@ -104,3 +106,9 @@ class Accessors:
         if not isinstance(found[0], Formula):
             self.found[name] = f"+0x{found[0]:X}" if isinstance(found[0], int) else found[0]
         return found[0]
+
+
+def accessors_of(view: TargetView, module: Module, runtime: str) -> Accessors:
+    """Return a module's accessors. `runtime` is what a refusal calls it."""
+    export = partial(view.export, module)
+    return Accessors(runtime, cached(view.read_code), export, view.pointer_size, view.platform == "windows")

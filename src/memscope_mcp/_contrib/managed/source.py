@@ -1,6 +1,6 @@
 """Gives a runtime's classes to the core as types, and its static fields as variables."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from memscope_mcp._contrib.managed.classes import (
@@ -119,6 +119,14 @@ class ManagedTypes(TypeSource):
             detail = f"The class {name} is not loaded yet: the runtime loads a class when the program first needs it."
             raise MemscopeError(Code.UNKNOWN_TYPE, detail, hint="Ask again once the program has used it.")
         return found
+
+    def classes_fitting(self, fits: Callable[[str], bool], *, derived: bool) -> dict[ManagedClass, str]:
+        """Return the classes whose names fit, and with `derived` their subclasses, each with its unique name."""
+        names = self.class_names()
+        wanted = {found for found in names.classes if fits(found.name) or fits(names.unique(found))}
+        if wanted and derived:
+            wanted |= {found for found in names.classes if not wanted.isdisjoint(self.lineage(found))}
+        return {found: names.unique(found) for found in wanted}
 
     def lineage(self, found: ManagedClass) -> Iterator[ManagedClass]:
         """Yield a class and then each of its bases."""

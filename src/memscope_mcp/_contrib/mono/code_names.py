@@ -8,12 +8,12 @@ from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 from itertools import islice, product
 
-from memscope_mcp._contrib.managed.accessors import Accessors
+from memscope_mcp._contrib.managed.accessors import accessors_of
+from memscope_mcp._contrib.managed.search import Search
 from memscope_mcp._contrib.mono.compiled import CompiledCode
 from memscope_mcp._contrib.mono.loaded import Loaded
 from memscope_mcp._contrib.mono.methods import TRAMPOLINE, WRAPPER, Method, Methods
 from memscope_mcp._contrib.mono.runtime import MonoRuntime
-from memscope_mcp._contrib.mono.search import Search
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.plugins.runtime import Module, NamedCode, NameSource
 
@@ -35,7 +35,7 @@ class CodeNames(NameSource):
         if not (module := self._runtime.module()):
             return None
         if not self._search or self._search[0] != module:
-            self._search = module, Search(partial(self._find_compiled, module))
+            self._search = module, Search(self._runtime.view, partial(self._find_compiled, module))
         return self._search[1].result()
 
     def code_at(self, address: int) -> NamedCode | None:
@@ -92,9 +92,8 @@ class CodeNames(NameSource):
     def _find_compiled(self, module: Module) -> CompiledCode:
         """Frames do without the layout of classes. That takes their names, which a core file may lack."""
         view = self._runtime.view
-        is_windows = view.platform == "windows"
-        accessors = Accessors(module.name, view.read_code, partial(view.export, module), view.pointer_size, is_windows)
-        loaded = Search(lambda: Loaded(view, self._runtime.layout))
+        accessors = accessors_of(view, module, module.name)
+        loaded = Search(view, lambda: Loaded(view, self._runtime.layout))
 
         def domains() -> Iterable[int]:
             with suppress(MemscopeError):

@@ -6,12 +6,13 @@ Mono changes them without stopping its readers, so nothing is remembered here th
 
 import struct
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
 from memscope_mcp._contrib.managed.accessors import Accessors
+from memscope_mcp._contrib.managed.formulas import Read
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import TargetView
 
@@ -19,8 +20,6 @@ _CHUNK_SLOTS = 64
 _MOST_CHUNKS = 1 << 15
 _DOMAIN_WORDS = 192  # that are searched for the table
 _TRIES = 4
-
-Read = Callable[[int, int], bytes]
 
 
 class Record(NamedTuple):
@@ -41,9 +40,7 @@ class _Shape(NamedTuple):
 
     table: int  # in a domain. The root domain's next word is its table of the images that were compiled ahead
     chunks: int  # in a table, which begins with its domain and its number of chunks
-    records: (
-        int  # in a chunk, which begins with a count of references, its number of records, and where their code ends
-    )
+    records: int  # in a chunk, which begins with a count of references, its number of records, and their code's end
 
 
 class _Seen(NamedTuple):
@@ -52,9 +49,8 @@ class _Seen(NamedTuple):
     data: bytes
     chunks: tuple[int, ...]
     ends: list[int]  # of the code of each chunk but the last
-    records: dict[
-        int, tuple[tuple[int, ...], dict[int, Record]]
-    ]  # by chunk: its records' places, and those that were read
+    # By chunk: its records' places, and those that were read.
+    records: dict[int, tuple[tuple[int, ...], dict[int, Record]]]
 
 
 class CodeTables:

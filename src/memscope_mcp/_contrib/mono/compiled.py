@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from memscope_mcp._contrib.managed.accessors import Accessors
+from memscope_mcp._contrib.managed.formulas import Read
+from memscope_mcp._contrib.managed.search import Search
 from memscope_mcp._contrib.mono.ahead import AheadCode, AheadImage
-from memscope_mcp._contrib.mono.code_tables import CodeTables, Read, Record
-from memscope_mcp._contrib.mono.search import Search
+from memscope_mcp._contrib.mono.code_tables import CodeTables, Record
 from memscope_mcp._contrib.mono.unwind_info import UnwindList
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.plugins.runtime import Module, TargetView
@@ -39,7 +40,7 @@ class CompiledCode:
         self._domains, self._domains_good_until = [root], 0.0
         self._file_infos: dict[Module, int | None] = {}
         self._images: dict[tuple[Module, Record], Search[AheadImage]] = {}
-        self._unwind_list = Search(lambda: UnwindList(view, module, self._samples()))
+        self._unwind_list = Search(view, lambda: UnwindList(view, module, self._samples()))
 
     def piece_at(self, address: int) -> Piece | None:
         if module := self._view.module_at(address):
@@ -105,5 +106,5 @@ class CompiledCode:
         if not (info := self._file_infos[module]) or not (record := self.tables.image_at(address)):
             return None
         if (module, record) not in self._images:
-            self._images[module, record] = Search(lambda: AheadImage(self._view, info, record))
+            self._images[module, record] = Search(self._view, lambda: AheadImage(self._view, info, record))
         return self._images[module, record].result()

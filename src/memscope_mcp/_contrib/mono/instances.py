@@ -1,22 +1,18 @@
 """Tells the core where Mono's objects live, by the tables of whichever collector the runtime has."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from memscope_mcp._contrib.managed.accessors import Accessors
 from memscope_mcp._contrib.managed.classes import Element, ManagedClass
+from memscope_mcp._contrib.managed.search import Search
 from memscope_mcp._contrib.managed.source import ManagedTypes
 from memscope_mcp._contrib.mono.runtime import MonoRuntime
-from memscope_mcp.errors import MemscopeError
 from memscope_mcp.plugins.runtime import InstanceSource, Module, Resident
 from memscope_mcp.plugins.types import size_of
 
 if TYPE_CHECKING:
-    from memscope_mcp._contrib.mono.heap import Heap
-
-_RETRY_AFTER = 0.5  # seconds for which a failure to find the collector counts
+    from memscope_mcp._contrib.managed.heap import Heap
 
 
 class MonoInstances(InstanceSource):
@@ -24,19 +20,12 @@ class MonoInstances(InstanceSource):
         self._runtime = runtime
         self._types = types
         self._view = runtime.view
-        self._known: tuple[Module, Heap] | None = None
-        self._failure: tuple[float, MemscopeError] | None = None
+        self._search: tuple[Module, Search[Heap]] | None = None
 
     def first_words(self, fits: Callable[[str], bool], *, derived: bool) -> Mapping[int, str] | None:
-        if not self._runtime.module():
+        if not self._runtime.module() or not (wanted := self._types.classes_fitting(fits, derived=derived)):
             return None
-        names, classes = self._types.class_names(), self._runtime.classes()
-        wanted = {found for found in classes if fits(found.name) or fits(names.unique(found))}
-        if not wanted:
-            return None
-        if derived:
-            wanted |= {found for found in classes if not wanted.isdisjoint(self._types.lineage(found))}
-        return {vtable: names.unique(found) for found in wanted for vtable in self._runtime.vtables_of(found).values()}
+        return {vtable: name for found, name in wanted.items() for vtable in self._runtime.vtables_of(found).values()}
 
     def live(self, hits: Any) -> Iterable[int]:
         heap = self._heap()
@@ -74,27 +63,8 @@ class MonoInstances(InstanceSource):
         """Return the collector, or None without a runtime. Raises for one that is starting or not understood."""
         if not (module := self._runtime.module()):
             return None
-        if self._known and self._known[0] == module:
-            return self._known[1]
-        if self._failure and time.monotonic() < self._failure[0]:
-            raise self._failure[1].recoded(self._failure[1].error)
-        try:
-            self._known = module, self._find_heap(module)
-        except MemscopeError as error:
-            self._failure = time.monotonic() + _RETRY_AFTER, error
-            raise
-        return self._known[1]
+        if not self._search or self._search[0] != module:
+            from memscope_mcp._contrib.mono.collector import find_heap  # an attach need not wait for NumPy
 
-    def _find_heap(self, module: Module) -> "Heap":
-        # An attach need not wait for NumPy.
-        from memscope_mcp._contrib.mono.boehm import Boehm
-        from memscope_mcp._contrib.mono.sgen import SGen
-
-        view = self._view
-        export = partial(view.export, module)
-        accessors = Accessors("Mono's collector", view.read_code, export, view.pointer_size, view.platform == "windows")
-        # Only a collector with generations has to look anything up to tell an object's.
-        has_generations = export("mono_gc_get_generation") and accessors.variables("mono_gc_get_generation")
-        if has_generations:
-            return SGen(view, module, accessors, self._runtime.class_of_object)
-        return Boehm(view, module, accessors)
+            self._search = module, Search(self._view, partial(find_heap, self._runtime, module))
+        return self._search[1].result()

@@ -6,12 +6,12 @@ Most places are read from its accessors. The others are searched for in classes 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import count, islice
 from typing import TypeVar
 
-from memscope_mcp._contrib.managed.accessors import Accessors, Slot, slot_of
+from memscope_mcp._contrib.managed.accessors import Slot, accessors_of, slot_of
 from memscope_mcp._contrib.managed.classes import Element
+from memscope_mcp._contrib.managed.search import TimeLimit
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import Module, TargetView, cached
 
@@ -26,13 +26,8 @@ class MonoLayout:
 
     def __init__(self, view: TargetView, module: Module) -> None:
         self.module = module
-        self.accessors = Accessors(
-            module.name,
-            cached(view.read_code),
-            partial(view.export, module),
-            view.pointer_size,
-            view.platform == "windows",
-        )
+        self.accessors = accessors_of(view, module, module.name)
+        self._limit = TimeLimit(view, f"the layout of {module.name}")
         self._view = view
         self._word = view.pointer_size
         self._read_some = cached(view.read_some)  # the searches read the same pages again and again
@@ -249,8 +244,7 @@ class MonoLayout:
         return [Slot(offset, 8 * self._word) for offset in range(0, size, self._word)]
 
     def _first(self, test: Callable[..., _T | None], candidates: Iterable[object]) -> _T | None:
-        for candidate in candidates:
-            self._view.check()
+        for candidate in self._limit.over(candidates):
             with suppress(MemscopeError):
                 if found := test(candidate):
                     return found

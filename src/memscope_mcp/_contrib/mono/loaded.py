@@ -3,6 +3,7 @@
 import struct
 from typing import NamedTuple
 
+from memscope_mcp._contrib.managed.search import TimeLimit
 from memscope_mcp._contrib.mono.layout import MonoLayout
 from memscope_mcp._contrib.mono.pages import Pages
 from memscope_mcp.errors import Code, MemscopeError
@@ -52,10 +53,11 @@ class Loaded:
 
     def classes_in(self, state: ImageState, pages: Pages) -> list[int]:
         """Return the classes that an image defines and has loaded."""
-        self._view.check()
+        limit = TimeLimit(self._view, "the classes of an assembly")
         found: dict[int, None] = {}
         for address in self.pointers(state.buckets):
             while address:
+                limit.check()
                 if address in found or len(found) > _MAX_ENTRIES:
                     raise damaged("its links lead in a circle")
                 found[address] = None

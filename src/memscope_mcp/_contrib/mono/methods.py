@@ -5,8 +5,9 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import NamedTuple
 
+from memscope_mcp._contrib.managed.formulas import Read
 from memscope_mcp._contrib.mono.classes import Classes
-from memscope_mcp._contrib.mono.code_tables import Read, Record
+from memscope_mcp._contrib.mono.code_tables import Record
 from memscope_mcp._contrib.mono.compiled import CompiledCode, Piece
 from memscope_mcp._contrib.mono.declared import DeclaredMethods
 from memscope_mcp._contrib.mono.layout import MonoLayout

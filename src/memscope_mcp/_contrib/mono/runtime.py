@@ -8,7 +8,7 @@ from contextlib import suppress
 from memscope_mcp._contrib.managed.classes import Layout, ManagedClass, Runtime
 from memscope_mcp._contrib.mono.classes import Classes
 from memscope_mcp._contrib.mono.layout import MonoLayout
-from memscope_mcp._contrib.mono.loaded import Census, Loaded
+from memscope_mcp._contrib.mono.loaded import Census, Loaded, damaged
 from memscope_mcp._contrib.mono.pages import Pages
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import Module, TargetView
@@ -17,6 +17,7 @@ _SIGN = "mono_get_root_domain"  # what every build exports
 _TRIES = 3  # the program may be changing a table while it is read
 _LONGEST_TRUST = 0.005  # seconds for which a look at what is loaded counts, so that a listing need not repeat it
 _RETRY_AFTER = 0.5  # seconds for which a failure answers those who only ask in passing
+_MOST_UNREADABLE = 1000  # among the classes that are new at one look
 _COLLECTORS_MARKS = 6  # in an object's first word, while SGen has pinned it
 
 
@@ -189,6 +190,7 @@ class Known:
         """Generic instances and arrays belong to no image, so they are found by their vtables."""
         if not all(domain in census.domains for domain in self.census.domains):
             return False
+        unreadable = 0
         for domain, vtables in census.domains.items():
             earlier = self.census.domains.get(domain, b"")
             if not vtables.startswith(earlier):
@@ -196,6 +198,10 @@ class Known:
             for vtable in self.loaded.pointers(vtables[len(earlier) :]):
                 self._view.check()
                 address = self._view.pointer(vtable)
-                with suppress(MemscopeError):  # one that is nested too deeply to be named must not hide all others
+                try:
                     self.by_vtable[vtable] = self.classes.at(address)
+                except MemscopeError:  # one that is nested too deeply to be named must not hide all others
+                    unreadable += 1
+                    if unreadable > _MOST_UNREADABLE:
+                        raise damaged(f"more than {_MOST_UNREADABLE} vtables lead to no class") from None
         return True

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memscope_mcp._contrib.managed.accessors import Accessors
-from memscope_mcp._contrib.mono.heap import Heap, Numbers, Pace, bit_is_set, blocks_of, column, rows_at
+from memscope_mcp._contrib.managed.heap import Heap, Numbers, Pace, bit_is_set, blocks_of, column, rows_at
 from memscope_mcp.address import rounded_up
 from memscope_mcp.plugins.runtime import I32, I64, U16, U32, Module, Span, TargetView, Word, layout_of
 

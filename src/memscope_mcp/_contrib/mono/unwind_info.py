@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice, product
 
+from memscope_mcp._contrib.managed.search import TimeLimit
 from memscope_mcp._contrib.mono.code_tables import Record
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import Module, TargetView
@@ -59,10 +60,11 @@ class UnwindList:
     def __init__(self, view: TargetView, module: Module, samples: Iterable[Record]) -> None:
         self._view = view
         self._known: dict[int, bytes] = {}  # an entry never changes
-        checks = self._checks(samples)
+        self._limit = TimeLimit(view, f"the unwind information in {module.name}")
+        checks = self._checks(self._limit.over(samples))
         # Until Mono 6.8 the list points at a length that the instructions follow. Later it has lengths and pointers.
         for variable, has_lengths in product(self._pointers_in(module) if checks else (), (False, True)):
-            view.check()
+            self._limit.check()
             self._variable, self._has_lengths = variable, has_lengths
             if all(describes(self._read(index), code, view.pointer_size) for index, code in checks.items()):
                 return
@@ -91,8 +93,10 @@ class UnwindList:
             data = view.read_some(region.start, min(region.end - region.start, _MOST_DATA)) if region.writable else b""
             for index, (value,) in enumerate(view.arch.pointer.iter_unpack(data)):
                 is_inside = module.base <= value < module.end_exclusive
-                if value > 0xFFFF and not value % view.pointer_size and not is_inside and view.read_some(value, 1):
-                    yield region.start + index * view.pointer_size
+                if value > 0xFFFF and not value % view.pointer_size and not is_inside:
+                    self._limit.check()
+                    if view.read_some(value, 1):
+                        yield region.start + index * view.pointer_size
 
     def _read(self, index: int) -> bytes:
         word = self._view.pointer_size

@@ -1,4 +1,4 @@
-"""What is asked of either of Mono's collectors."""
+"""What is asked of a runtime's collector, and how its tables are read as arrays."""
 
 import time
 from abc import ABC, abstractmethod

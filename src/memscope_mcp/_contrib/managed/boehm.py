@@ -1,19 +1,33 @@
-"""Boehm's collector, as Mono bundles its version 6 and Unity a later one. It moves nothing.
+"""Boehm's collector, as Mono bundles its version 6, and Unity's Mono and IL2CPP a later one. It moves nothing.
+
+Each block of 4 KiB holds objects of one size. An index leads from an address to its block's header, and a table in the
+runtime's data leads to the indices. That table is found without exports, since most of its slots hold one empty index.
 
 A free object's first word is a link, so it looks like no object. But a block is swept only when its room is needed, and
 one that is freed as a whole keeps its bytes.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from memscope_mcp._contrib.managed.accessors import Accessors
 from memscope_mcp._contrib.managed.formulas import Read
-from memscope_mcp._contrib.mono.heap import Heap, Numbers, Pace, bit_is_set, blocks_of, close_rows_at, column, rows_at
+from memscope_mcp._contrib.managed.heap import (
+    Heap,
+    Numbers,
+    Pace,
+    bit_is_set,
+    blocks_of,
+    close_rows_at,
+    column,
+    rows_at,
+)
+from memscope_mcp._contrib.managed.module_data import ModuleData
+from memscope_mcp._contrib.managed.search import TimeLimit
 from memscope_mcp.address import rounded_up
-from memscope_mcp.plugins.runtime import U8, U16, Module, TargetView, Word, layout_of
+from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.plugins.runtime import U8, U16, Module, Span, TargetView, Word, layout_of
 
 _BLOCK = 4096
 _INDEXED = 1024  # blocks in one index
@@ -21,8 +35,8 @@ _LARGEST_SMALL = _BLOCK // 2
 _UNCOLLECTABLE = 2  # the kind of the runtime's own tables
 _MOST_KINDS = 32
 _FREE = 4  # among the flags of a later version's block
-_FEWEST_HEADERS = 8  # by which an index is recognised
-_MOST = 0.5
+_TABLE_SLOTS = {8: 2048, 4: 1024}  # by the size of a pointer
+_FEWEST_OLD_HEADERS = 8  # by which an index is recognised. Later headers name their blocks, so one will do
 _MOST_INDICES = 1 << 18
 
 
@@ -63,24 +77,22 @@ class _NewHeader(NamedTuple):
 
 
 class Boehm(Heap):
-    def __init__(self, view: TargetView, module: Module, accessors: Accessors) -> None:
+    """`counter` is the address of the number of collections, if that is known."""
+
+    def __init__(self, view: TargetView, module: Module, counter: int | None = None) -> None:
         self._view = view
         self._word = view.pointer_size
         self._end = layout_of(_IndexEnd, view.arch)
         self._old, self._new = layout_of(_OldHeader, view.arch), layout_of(_NewHeader, view.arch)
-        self._counter = next(iter(accessors.variables("mono_gc_collection_count")), None)
+        self._counter = counter
         # Without these, the marks could be those of half a collection.
         self._collecting, self._marking = view.export(module, "GC_collecting"), view.export(module, "GC_mark_state")
         self._pace = Pace()
-        for candidate in self._pointers_in(module):
-            if (is_new := self._version_of(candidate)) is not None:
-                break
-        else:
-            raise accessors.refusal("none of its variables leads to the blocks of Boehm's collector")
-        self._some_index, self._is_new = candidate, is_new
-        self._header = self._new if is_new else self._old
+        self._some_index, self._is_new = self._find_index(module)
+        self._seen_indices: dict[int, int] = {}  # the collector never frees one
+        self._header = self._new if self._is_new else self._old
         self._marks = rounded_up(self._header.size, self._word)
-        self._marks_size = _BLOCK // (2 * self._word) if is_new else _BLOCK // self._word // 8
+        self._marks_size = _BLOCK // (2 * self._word) if self._is_new else _BLOCK // self._word // 8
 
     def epoch(self) -> int | None:
         if self._collecting and self._view.number(self._collecting, 4):
@@ -102,14 +114,27 @@ class Boehm(Heap):
         return in_use
 
     def starts_before(self, address: int) -> Iterable[int]:
-        indices, read, block = self._indices(), self._view.read_some, address - address % _BLOCK
+        slot = self.slot_around(address)
+        return [slot.start] if slot else []
+
+    def slot_around(self, address: int) -> Span | None:
+        """Return the room for one object that an address lies in. It may be free."""
+        read, block = self._view.read_some, address - address % _BLOCK
         # The later blocks of a large object have, in place of a header, how many blocks to go back.
-        while 0 < (header := self._entry(indices, block, read)) < _BLOCK:
+        while 0 < (header := self._entry(block)) < _BLOCK:
+            self._view.check()
             block -= header * _BLOCK
-        size = int(self._sizes(rows_at(read, [header], self._header.size), read)[0])
+        if not header or (size := int(self._sizes(rows_at(read, [header], self._header.size), read)[0])) <= 0:
+            return None
         if size > _LARGEST_SMALL:
-            return [block]
-        return [address - (address - block) % size] if size else []
+            return Span(block, block + size) if address < block + size else None
+        start = address - (address - block) % size
+        return Span(start, start + size) if start + size <= block + _BLOCK else None
+
+    def spans(self) -> list[Span]:
+        """Return the stretches of address space that the heap has blocks in."""
+        size = _BLOCK * _INDEXED
+        return [Span(key * size, (key + 1) * size) for key in sorted(self._indices())]
 
     def may_move_soon(self, start: int) -> bool:
         return self._pace.is_quick(self._count())
@@ -148,9 +173,13 @@ class Boehm(Heap):
                 headers[is_here] = entries[numbers[is_here]]
         return np.where(headers < _BLOCK, 0, headers)
 
-    def _entry(self, indices: dict[int, int], block: int, read: Read) -> int:
+    def _entry(self, block: int) -> int:
         key, number = divmod(block // _BLOCK, _INDEXED)
-        return int.from_bytes(read(indices[key] + number * self._word, self._word), "little") if key in indices else 0
+        if key not in self._seen_indices:
+            self._seen_indices = self._indices()
+        if not (index := self._seen_indices.get(key)):
+            return 0
+        return int.from_bytes(self._view.read_some(index + number * self._word, self._word), "little")
 
     def _indices(self) -> dict[int, int]:
         """Return the address of each index by its key."""
@@ -167,31 +196,38 @@ class Boehm(Heap):
         data = self._view.read_some(index + _INDEXED * self._word, self._end.size)
         return self._end.unpack(data) if len(data) == self._end.size else None
 
-    def _pointers_in(self, module: Module) -> Iterator[int]:
-        for region in self._view.regions(module.base, module.end_exclusive):
-            if region.writable:
-                data = self._view.read_some(region.start, region.end - region.start)
-                for value in np.unique(np.frombuffer(data, f"<u{self._word}")).tolist():
-                    if value > _BLOCK and value % self._word == 0 and not module.base <= value < module.end_exclusive:
-                        yield value
+    def _find_index(self, module: Module) -> tuple[int, bool]:
+        """Return the address of any one index, and whether it is that of a later version."""
+        data = ModuleData(self._view, module, TimeLimit(self._view, f"the collector's heap in {module.name}"))
+        for candidate in data.values_among_repeats(_TABLE_SLOTS[self._word]):
+            if not (headers := self._headers_in(candidate)):
+                continue
+            rows = rows_at(self._view.read_some, headers.values(), self._old.size)
+            names_own_block = column(rows, self._new.offsets["block"], self._word) == list(headers)
+            if 2 * names_own_block.sum() > len(headers):
+                return candidate, True
+            if len(headers) >= _FEWEST_OLD_HEADERS and self._are_old_headers(rows):
+                return candidate, False
+        detail = f"No variable of {module.name} leads to a heap like that of Boehm's collector 6, 7 or 8."
+        raise MemscopeError(Code.UNSUPPORTED_TARGET, detail)
 
-    def _version_of(self, index: int) -> bool | None:
-        """Return whether an index is that of a later version, or None if there is no index at this address."""
-        end = self._end_of(index)
+    def _headers_in(self, index: int) -> dict[int, int]:
+        """Return the addresses of an index's headers by their blocks, or nothing if no index is at this address."""
+        end, read = self._end_of(index), self._view.read_some
         if not end or end.key >= self._view.arch.address_limit // (_BLOCK * _INDEXED):
-            return None
+            return {}
         higher, lower = self._end_of(end.higher), self._end_of(end.lower)
-        if (end.higher and (not higher or higher.lower != index)) or (
-            end.lower and (not lower or lower.higher != index)
-        ):
-            return None
-        entries = np.frombuffer(self._view.read_some(index, _INDEXED * self._word), f"<u{self._word}").tolist()
+        if end.higher and not (higher and higher.lower == index):
+            return {}
+        if end.lower and not (lower and lower.higher == index):
+            return {}
+        size = _INDEXED * self._word
+        entries = np.frombuffer(read(index, size).ljust(size, b"\0"), f"<u{self._word}").tolist()
         headers = {(end.key * _INDEXED + at) * _BLOCK: entry for at, entry in enumerate(entries) if entry >= _BLOCK}
-        if len(headers) < _FEWEST_HEADERS or not all(self._view.read_some(block, 1) for block in list(headers)[:1]):
-            return None
-        rows = rows_at(self._view.read_some, headers.values(), self._old.size)
-        if (column(rows, self._new.offsets["block"], self._word) == list(headers)).mean() > _MOST:
-            return True
-        sizes, maps = (column(rows, self._old.offsets[name], self._word) for name in ("size", "map"))
-        is_old = (sizes > 0) & (sizes < 1 << 30) & (maps > _BLOCK) & (rows[:, self._old.offsets["kind"]] < _MOST_KINDS)
-        return False if is_old.all() else None
+        return headers if headers and read(min(headers), 1) else {}
+
+    def _are_old_headers(self, rows: Numbers) -> bool:
+        offsets = self._old.offsets
+        sizes, maps = column(rows, offsets["size"], self._word), column(rows, offsets["map"], self._word)
+        is_header = (sizes > 0) & (sizes < 1 << 30) & (maps > _BLOCK) & (rows[:, offsets["kind"]] < _MOST_KINDS)
+        return bool(is_header.all())
