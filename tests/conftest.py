@@ -13,6 +13,7 @@ from memscope_mcp.settings import Settings
 from tests.support.child import EXE, TARGET, Child, built_for, copy_as
 from tests.support.client import Server
 from tests.support.marks import OLD_KERNEL
+from tests.support.mono import server_with_mono
 from tests.support.raw import RawServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
@@ -90,6 +91,13 @@ def session(host):
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("home")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mono(tmp_path_factory):
+    """A shared server that has the mono plugin."""
+    with server_with_mono(tmp_path_factory.mktemp("home")) as server:
         yield server
 
 

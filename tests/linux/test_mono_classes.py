@@ -30,12 +30,6 @@ VALUES = {
 
 
 @pytest.fixture(scope="module")
-def mono(tmp_path_factory):
-    with server_with_mono(tmp_path_factory.mktemp("home")) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
 def unchanged_game():
     with Managed() as game:
         yield game

@@ -7,28 +7,24 @@ import sys
 
 import pytest
 
-from tests.support.mono import RUNTIMES, Managed, server_with_mono
+from tests.support.marks import needs_x64
+from tests.support.mono import RUNTIMES, Fight
 from tests.support.workloads import events
 
+pytestmark = needs_x64
 PLAYER = "Game.Player::"
 
 
 @pytest.fixture(scope="module")
-def mono_server(tmp_path_factory):
-    with server_with_mono(tmp_path_factory.mktemp("home")) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
 def fight():
-    with Managed("Fight") as child:
+    with Fight() as child:
         yield child
 
 
 @pytest.fixture
-def server(mono_server, fight):
-    mono_server.ok("attach", pid=fight.pid)
-    return mono_server
+def server(mono, fight):
+    mono.ok("attach", pid=fight.pid)
+    return mono
 
 
 def named(server, name):
@@ -58,13 +54,14 @@ def check_stacks(server, child):
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
-def test_stacks_are_proven_and_are_monos_own(mono_server, runtime):
-    with Managed("Fight", runtime) as child:
-        mono_server.ok("attach", pid=child.pid)
-        check_stacks(mono_server, child)
+def test_stacks_are_proven_and_are_monos_own(mono, runtime):
+    with Fight(runtime) as child:
+        mono.ok("attach", pid=child.pid)
+        check_stacks(mono, child)
 
 
 def test_a_dump_has_the_same_stacks_and_names(server, fight, tmp_path):
+    fight.await_rest()
     server.lua(f'saveDump("{tmp_path / "fight.core"}")')
     server.ok("attach", dump=str(tmp_path / "fight.core"))
     check_stacks(server, fight)
@@ -139,11 +136,11 @@ def test_each_domain_has_its_own_code(server, fight):
     assert server.lua(f'return getAddress("mono!{PLAYER}Hurt")') == int(fight.ask("hurt"))
 
 
-def test_a_stack_passes_through_monos_handler_of_a_crash(mono_server):
-    with Managed("Fight", environment=os.environ | {"MONO_DEBUG": "suspend-on-native-crash"}) as child:
-        mono_server.ok("attach", pid=child.pid)
+def test_a_stack_passes_through_monos_handler_of_a_crash(mono):
+    with Fight(environment=os.environ | {"MONO_DEBUG": "suspend-on-native-crash"}) as child:
+        mono.ok("attach", pid=child.pid)
         child.ask("die")  # Mono's own message is the answer
-        stack = mono_server.lua(f"return backtrace({child.pid}, {{text = true}})")
+        stack = mono.lua(f"return backtrace({child.pid}, {{text = true}})")
         assert stack["complete"], stack
         managed = [at for at in without_offsets(stack["frames"]) if at.startswith("mono!")]
         assert managed[:3] == ["mono!Game.Fight::Crash$wrapper", f"mono!{PLAYER}Die", "mono!Game.Fight::Obey"]

@@ -9,7 +9,8 @@ from memscope_mcp._contrib.mono.runtime import MonoRuntime
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.program.view import TargetView
 from memscope_mcp.stacks.unwinder import unwind
-from tests.support.mono import Managed
+from tests.support.marks import needs_x64
+from tests.support.mono import Fight
 
 
 class DamagingView(TargetView):
@@ -29,8 +30,9 @@ class DamagingView(TargetView):
         return bytes(data)
 
 
+@needs_x64
 def test_damage_gives_only_the_servers_own_errors(session):
-    with Managed("Fight") as child:
+    with Fight() as child:
         program = session.attach(None, child.pid).program
         view = DamagingView(program)
         runtime, (copy,) = MonoRuntime(view), program.copy_threads([child.pid])

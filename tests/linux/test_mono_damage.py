@@ -6,16 +6,9 @@ import pytest
 
 from tests.support.child import PROGRAMS
 from tests.support.marks import needs_x64
-from tests.support.mono import server_with_mono
 from tests.support.mono_imitations import LIST, NEW, PLAYER, READ_PLAYER
 
 pytestmark = needs_x64
-
-
-@pytest.fixture(scope="module")
-def mono(tmp_path_factory):
-    with server_with_mono(tmp_path_factory.mktemp("home")) as server:
-        yield server
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.freezing import wait_until
 from tests.support.marks import needs_x64
-from tests.support.mono import RUNTIMES, Managed, server_with_mono
+from tests.support.mono import RUNTIMES, Managed
 
 pytestmark = needs_x64
 
@@ -24,10 +24,9 @@ CENSUS = """local found, sum = findInstances("Farm.Sheep", {derived = true}), 0
     return {found.count, sum}"""
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with server_with_mono(tmp_path_factory.mktemp("home")) as server:
-        yield server
+@pytest.fixture
+def server(mono):
+    return mono
 
 
 @pytest.fixture
@@ -67,8 +66,9 @@ def test_instances_are_those_that_the_program_knows_to_live(server, farm, tmp_pa
     assert lambs[0] == lambs[1] >= 10
     assert "Farm.Sheep" in server.lua_failure("NOT_FOUND", "findInstances('mono!Farm.Shep')")["detail"]
     assert "not loaded yet" in server.lua_failure("UNKNOWN_TYPE", "findInstances('mono!System.Tuple`7')")["detail"]
+    before = census(farm)  # counting allocates, so a collection may free a sheep that a stale pointer had kept
     server.ok("attach", dump=server.lua(f"return saveDump('{tmp_path}/core').path"))
-    assert server.lua(CENSUS) == census(farm)
+    assert server.lua(CENSUS) in (before, census(farm))
 
 
 def test_large_objects_that_have_died_are_left_out(server, farm):
@@ -126,8 +126,8 @@ def test_an_address_that_its_object_has_left_is_not_written(server, farm):
 
 @both_collectors
 def test_a_static_path_holds_through_collections(server, farm):
-    for step in ("leader", "breed 200", "hurting 1"):
-        farm.ask(step)
+    farm.ask("leader")
+    farm.ask("breed 200")
     server.lua(f"freezeValue('{HEALTH}', 999)")
     farm.ask("churn 5")
     script = f"""for _ = 1, 3 do
@@ -137,6 +137,8 @@ def test_a_static_path_holds_through_collections(server, farm):
         end"""
     while number(farm, "restored") < 5 or number(farm, "collections") < 50:
         assert "note" not in server.ok("lua", script=script)
+        # Until the server has seen that collections come quickly, a freeze writes without stopping the threads.
+        farm.ask("hurting", int(number(farm, "collections") > 20))
     farm.ask("churn 0")
     wait_until(lambda: number(farm, "health") == 999)
     assert number(farm, "damaged") == 0

@@ -2,20 +2,13 @@
 
 import pytest
 
-from tests.managed.test_mono_layouts import NEW, OLD
 from tests.support.child import LIBRARY_SUFFIX, PROGRAMS, built_for
 from tests.support.marks import both_widths, needs_x64
-from tests.support.mono import server_with_mono
+from tests.support.mono_imitations import NEW, OLD
 from tests.support.workloads import Workloads, events
 
 pytestmark = needs_x64
 METHOD = "mono!Game.Slow::.cctor"
-
-
-@pytest.fixture(scope="module")
-def mono(tmp_path_factory):
-    with server_with_mono(tmp_path_factory.mktemp("home")) as server:
-        yield server
 
 
 def attach(mono, child, runtime):

@@ -4,16 +4,9 @@ import pytest
 
 from tests.support.child import PROGRAMS, built_for
 from tests.support.marks import both_widths, needs_x64
-from tests.support.mono import server_with_mono
 from tests.support.mono_imitations import LIST, NEW, OLD, PLAYER, READ_PLAYER
 
 pytestmark = needs_x64
-
-
-@pytest.fixture(scope="module")
-def mono(tmp_path_factory):
-    with server_with_mono(tmp_path_factory.mktemp("home")) as server:
-        yield server
 
 
 @both_widths

@@ -1,14 +1,17 @@
 """Starts the C# programs of tests/programs/managed, and a server that has the mono plugin."""
 
 import subprocess
+from pathlib import Path
 
 from memscope_mcp.plugins import bundled
 from tests.support.child import PROGRAMS, Child
 from tests.support.client import Server
 from tests.support.cores import on_all_cores
+from tests.support.freezing import wait_until
 
 MANAGED = PROGRAMS / "managed"
 RUNTIMES = ("mono-sgen", "mono-boehm")
+_READ_INPUT, _PAUSE = "0 0x0 ", "34 "  # as /proc shows these system calls
 
 
 def server_with_mono(home, *flags):
@@ -29,6 +32,22 @@ class Managed(Child):
         self.process.stdin.write(f"{' '.join(map(str, words))}\n".encode())
         self.process.stdin.flush()
         return self.answer()
+
+
+class Fight(Managed):
+    """It is at rest: four threads have reached `pause`, and the main one reads its input."""
+
+    def __init__(self, runtime="mono-sgen", environment=None):
+        super().__init__("Fight", runtime, environment)
+        for line in self.ask("stacks").split(";")[1:]:
+            self._await_call(line.split()[0], _PAUSE)
+        self.await_rest()
+
+    def await_rest(self):
+        self._await_call(self.pid, _READ_INPUT)
+
+    def _await_call(self, tid, call):
+        wait_until(lambda: Path(f"/proc/{self.pid}/task/{tid}/syscall").read_text().startswith(call))
 
 
 # Takes lines of a name, a kind, a size, and pairs of a field and its offset, its value or the word `static`.
