@@ -8,7 +8,8 @@ import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
 from memscope_mcp.backends.routines import load_routine
-from memscope_mcp.scanning.matching.kernels import Shape, can_run_kernels
+from memscope_mcp.scanning.matching import sieve
+from memscope_mcp.scanning.matching.kernels import Shape, can_run_kernels, can_run_wide
 from memscope_mcp.scanning.matching.matcher import Matcher
 from memscope_mcp.scanning.matching.sieve import Sieve
 from memscope_mcp.scanning.matching.tables import tables_for
@@ -49,10 +50,13 @@ def cut_from(rng, data, kinds):
 
 def test_avx2_is_recognised():
     assert can_run_kernels(load_routine) is bool(__cpu_features__.get("AVX2"))
+    assert can_run_wide(load_routine) is bool(__cpu_features__.get("AVX512VBMI"))
 
 
 @needs_avx2
-def test_every_shape_agrees_with_a_naive_search_up_to_both_edges(fenced):
+@pytest.mark.parametrize("is_wide", sorted({False, can_run_wide(load_routine)}))
+def test_every_shape_agrees_with_a_naive_search_up_to_both_edges(fenced, is_wide, monkeypatch):
+    monkeypatch.setattr(sieve, "can_run_wide", lambda _load: is_wide)
     rng, shapes, hits = random.Random(1), set(), 0
     for size in range(1, 400):
         data = fenced[:size] if size % 2 else fenced[-size:]

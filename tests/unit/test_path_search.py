@@ -10,7 +10,7 @@ import pytest
 from memscope_mcp.arch.architecture import X64, X86
 from memscope_mcp.cancel import Stop, Token
 from memscope_mcp.scanning.engine import Workers
-from memscope_mcp.scanning.pointers import pointer_map, search
+from memscope_mcp.scanning.pointers import pile, pointer_map, search
 from memscope_mcp.scanning.pointers.paths import Reach
 from memscope_mcp.scanning.pointers.pointer_map import PointerMap
 from memscope_mcp.scanning.pointers.search import ALIGNMENT_COSTS, OBJECT_COST, STACK_COST, STEP_COST, Search
@@ -92,6 +92,7 @@ def test_agrees_with_a_naive_search(seed, arch, monkeypatch):
     rng = random.Random(seed)
     for module in (pointer_map, search):
         monkeypatch.setattr(module, "BATCH", (7, 1000)[seed % 2])
+    monkeypatch.setattr(pile, "BLOCK_ROWS", (5, 64, 1000)[seed % 3])
     monkeypatch.setattr(search, "_ZONE_BITS", rng.choice([3, 10, 15]))
     words = random_heap(rng, rng.choice([0, 30, 150, 150]), arch.pointer_size)
     goal = rng.choice([rng.randrange(*HEAP), *[slot for slot in words if slot >= HEAP.start][:1]])

@@ -20,7 +20,7 @@ from memscope_mcp.arch import iced
 from memscope_mcp.arch.architecture import X64, Architecture
 
 _SIZES = {"byte": 8, "word": 16, "dword": 32, "qword": 64}
-_VECTORS = {128: ("XMM", "XMMM128"), 256: ("YMM", "YMMM256")}
+_VECTORS = {128: ("XMM", "XMMM128"), 256: ("YMM", "YMMM256"), 512: ("ZMM", "ZMMM512")}
 # What iced calls a mnemonic, by the code's width. It tries each in turn.
 _IN_BOTH = {"nop": ("nopd",), "jz": ("je",), "jnz": ("jne",)}
 _ICED_NAMES = {
@@ -114,6 +114,10 @@ def _instruction(mnemonic: str, operands: list[_Operand], arch: Architecture) ->
     register_bits = next((operand.bits for operand in operands if operand.kind == "reg"), arch.bits)
     choices = [operand.spellings or _memory_spellings(operand, register_bits, arch) for operand in operands]
     prefix = "VEX_" if mnemonic.startswith("v") else ""
+    if any(operand.bits == 512 for operand in operands):
+        # The names of AVX-512 also say that the first operand can be masked, and that some can be broadcast.
+        prefix = "EVEX_"
+        choices = [tuple(name + end for name in names for end in ("", "_K1Z", "B32")) for names in choices]
     for name, *spellings in product(_ICED_NAMES[arch.bits].get(mnemonic, (mnemonic,)), *choices):
         opcode = getattr(iced.Code, "_".join((prefix + name.upper(), *spellings)), None)
         if opcode is not None and iced.OpCodeInfo(opcode).is_available_in_mode(arch.bits):

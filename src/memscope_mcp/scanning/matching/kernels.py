@@ -1,7 +1,8 @@
 """The AVX2 loops that find patterns, and the layout of what they read.
 
 A loop tests a few *probes*, bytes at fixed distances, at 32 places at once. What passes is checked against the whole
-pattern. The code is the same for all patterns, which reach it only as a table.
+pattern. The code is the same for all patterns, which reach it only as a table. Where the processor has AVX-512 VBMI, the
+loops that probe half bytes are *wide*: they read the same tables, and test 64 places at once.
 """
 
 import struct
@@ -33,29 +34,40 @@ GAVE_UP = -1  # the result once an allowance is overdrawn; otherwise it is the n
 
 _SAVED = ("rbx", "rbp", "rsi", "rdi", "r12", "r13", "r14", "r15")
 _PLACE, _PATIENCE, _VECTORS, _FRAME = 128, 136, 144, 312  # above the lanes that passed
-_HAS_AVX2 = """
+_AVX2, _AVX512_VBMI = 1, 2
+_BEST_VECTORS = f"""
     mov r8, rbx
+    xor r9d, r9d
     xor eax, eax
     cpuid
     cmp eax, 7
-    jb no
+    jb done
     mov eax, 1
     cpuid
     bt ecx, 27  ; the system has switched XSAVE on
-    jae no
+    jae done
     xor ecx, ecx
     xgetbv
     not eax
-    test eax, 6  ; and saves the whole of each vector
-    jnz no
+    mov r10d, eax
+    test r10d, 0x06  ; and saves the whole of each vector
+    jnz done
     mov eax, 7
     cpuid
-    mov eax, ebx
-    and eax, 32
-    jmp done
-no:
-    xor eax, eax
+    bt ebx, 5
+    jae done
+    mov r9d, {_AVX2}
+    test r10d, 0xE0  ; it saves the registers of AVX-512 too
+    jnz done
+    bt ebx, 16  ; the foundation of AVX-512
+    jae done
+    bt ebx, 30  ; its instructions for bytes and words
+    jae done
+    bt ecx, 1
+    jae done
+    mov r9d, {_AVX512_VBMI}
 done:
+    mov eax, r9d
     mov rbx, r8
     ret
 """
@@ -71,20 +83,28 @@ class Shape(NamedTuple):
     by_nibbles: bool
 
 
-@cache
 def can_run_kernels(load: RoutineLoader) -> bool:
-    has_avx2 = load(assemble(_HAS_AVX2, 0).code)
-    return bool(has_avx2 and has_avx2.call(0, memoryview(bytearray(1))))
+    return _best_vectors(load) >= _AVX2
+
+
+def can_run_wide(load: RoutineLoader) -> bool:
+    return _best_vectors(load) == _AVX512_VBMI
 
 
 @cache
-def kernel(load: RoutineLoader, shape: Shape) -> Routine:
-    if not (routine := load(assemble(_source(shape), 0).code)):
+def _best_vectors(load: RoutineLoader) -> int:
+    routine = load(assemble(_BEST_VECTORS, 0).code)
+    return routine.call(0, memoryview(bytearray(1))) if routine else 0
+
+
+@cache
+def kernel(load: RoutineLoader, shape: Shape, is_wide: bool) -> Routine:
+    if not (routine := load(assemble(_source(shape, is_wide), 0).code)):
         raise MemoryError("there is no room for the scanner's code")
     return routine
 
 
-def _source(shape: Shape) -> str:
+def _source(shape: Shape, is_wide: bool) -> str:
     """Return the source of the matching loop.
 
     rbp holds the job, rbx the table, rsi the place, rdi the last place for a whole step, r8 to r11 the distances.
@@ -92,12 +112,18 @@ def _source(shape: Shape) -> str:
     vectors = range(2 if shape.by_nibbles else 4)
     step = 32 * len(vectors)
     convention = WINDOWS if sys.platform == "win32" else SYSTEM_V
-    is_staged = shape == Shape(MAX_PROBES, by_nibbles=True)
+    is_staged = shape == Shape(MAX_PROBES, by_nibbles=True) and not is_wide
     probe = _probe_nibbles if shape.by_nibbles else _probe_byte
 
     def each(numbers: range, line: Callable[[int], str]) -> str:
         return "\n".join(map(line, numbers))
 
+    if is_wide:
+        widening = each(range(8, 8 + 2 * MAX_PROBES), lambda n: f"vinserti64x4 zmm{n}, zmm{n}, ymm{n}, 1")
+        probing = each(range(shape.probes), _probe_wide) + "\n vextracti64x4 ymm1, zmm0, 1"
+    else:
+        widening = ""
+        probing = each(vectors, lambda vector: each(range(shape.probes - is_staged), lambda n: probe(vector, n)))
     return f"""
     {each(range(8), lambda n: f"push {_SAVED[n]}")}
     mov rbp, {convention.integer_place(1)}
@@ -122,6 +148,7 @@ allow:
     mov [rbp+{_NEXT_HIT}], rax
     mov rbx, [rbp]
     {each(range(2 * MAX_PROBES), lambda n: f"vmovdqu ymm{8 + n}, [rbx+{32 * n}]")}
+    {widening}
     {each(range(MAX_PROBES), lambda n: f"mov r{8 + n}d, [rbx+{_DISTANCES + 4 * n}]")}
     vmovdqu ymm7, [nibble]
     sub rdi, r{7 + shape.probes}
@@ -130,7 +157,7 @@ allow:
     align 32
 step:
     {each(range(step // 64), lambda n: f"prefetcht0 [rsi+{1024 + 64 * n}]")}
-    {each(vectors, lambda vector: each(range(shape.probes - is_staged), lambda number: probe(vector, number)))}
+    {probing}
     vpor ymm4, ymm0, ymm1
     {each(vectors[2:], lambda n: f"vpor ymm4, ymm4, ymm{n}")}
     {_last_probe(shape.probes - 1) if is_staged else ""}
@@ -181,6 +208,19 @@ def _probe_nibbles(vector: int, number: int) -> str:
     vpshufb ymm5, ymm{9 + 2 * number}, ymm5
     vpand ymm{4 if number else vector}, ymm4, ymm5
     {f"vpand ymm{vector}, ymm{vector}, ymm4" if number else ""}"""
+
+
+def _probe_wide(number: int) -> str:
+    """Return the code that tests a probe at 64 places, into zmm0.
+
+    vpermb goes by six bits of each byte. A table repeats every 16 bytes, so the two upper ones need not be cleared.
+    """
+    return f"""
+    vmovdqu64 zmm4, {_bytes_at(0, number)}
+    vpsrlw zmm5, zmm4, 4
+    vpermb zmm4, zmm4, zmm{8 + 2 * number}
+    vpermb zmm5, zmm5, zmm{9 + 2 * number}
+    {"vpternlogd zmm0, zmm4, zmm5, -0x80  ; the AND of all three" if number else "vpandd zmm0, zmm4, zmm5"}"""
 
 
 def _last_probe(number: int) -> str:

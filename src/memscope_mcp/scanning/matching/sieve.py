@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-from memscope_mcp.scanning.matching.kernels import GAVE_UP, HIT_COST, JOB, LEAST_ALLOWANCE, kernel
+from memscope_mcp.scanning.matching.kernels import GAVE_UP, HIT_COST, JOB, LEAST_ALLOWANCE, can_run_wide, kernel
 from memscope_mcp.scanning.matching.tables import Table
 from memscope_mcp.target.memory import Judge, RoutineLoader
 
@@ -18,7 +18,8 @@ class Sieve:
         self._table = array("B", table.data)
         self._hits = np.empty((slots * ((LEAST_ALLOWANCE + capacity) // HIT_COST + 1), 2), np.uint32)
         self._job = array("q", JOB.pack(self._table.buffer_info()[0], self._hits.ctypes.data, slots) + bytes(8 * slots))
-        self.judge = Judge(kernel(load, table.shape), self._job.buffer_info()[0])
+        is_wide = table.shape.by_nibbles and can_run_wide(load)
+        self.judge = Judge(kernel(load, table.shape, is_wide), self._job.buffer_info()[0])
 
     def collect(self, data: memoryview, found: dict[int, list[int]]) -> list[int]:
         """Add the hits to `found`, or else give up and name the patterns that are frequent."""

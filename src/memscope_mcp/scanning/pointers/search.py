@@ -14,7 +14,8 @@ import numpy as np
 from memscope_mcp.cancel import Progress, Stop, Token
 from memscope_mcp.scanning.engine import EXHAUSTED
 from memscope_mcp.scanning.pointers.paths import Reach
-from memscope_mcp.scanning.pointers.pointer_map import BATCH, PointerMap, Pointers
+from memscope_mcp.scanning.pointers.pile import Pointers
+from memscope_mcp.scanning.pointers.pointer_map import BATCH, PointerMap
 from memscope_mcp.scanning.pointers.space import is_inside
 from memscope_mcp.scanning.storage import Array
 
@@ -104,12 +105,17 @@ class Search:
     def _reached_from_roots(self, root_costs: Array) -> Pointers:
         """Return the pointers in the zones that the roots reach."""
         others, is_reached = self._pointers.others, self._zones_of_roots(root_costs)
-        is_wanted = np.empty(len(others.slots), bool)
-        for first in range(0, len(is_wanted), BATCH):
-            batch = slice(first, first + BATCH)
-            is_wanted[batch] = is_reached.take(others.slots[batch] >> self._zone_shift)
-        # If most are reached, a copy of them would only take memory.
-        return others.chosen(is_wanted) if np.count_nonzero(is_wanted) < len(is_wanted) // 2 else others
+        room, count = len(others.slots) // 2, 0
+        slots, values = np.empty((2, room), self._dtype)
+        for first in range(0, len(others.slots), BATCH):
+            batch = others.chosen(slice(first, first + BATCH))
+            wanted = np.flatnonzero(is_reached.take(batch.slots >> self._zone_shift))
+            end = count + len(wanted)
+            if end >= room:  # most are reached, and a copy of them would only take memory
+                return others
+            slots[count:end], values[count:end] = batch.chosen(wanted)
+            count = end
+        return Pointers(slots[:count], values[:count])
 
     def _zones_of_roots(self, root_costs: Array) -> Array:
         """Return, for each zone of the space, whether an offset from some root's pointer reaches into it."""

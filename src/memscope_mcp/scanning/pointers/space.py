@@ -28,6 +28,7 @@ class Space:
         self._starts, self._ends = np.array(rounded, np.int64).T.copy()
         sizes = self._ends - self._starts
         self._bases = np.cumsum(sizes) - sizes
+        self._gaps = self._starts - self._bases  # how much is left out before each span
         self.size = int(sizes.sum())
         self.dtype = np.dtype(np.uint32 if self.size + reach.max_offset < 1 << 32 else np.int64)
 
@@ -48,11 +49,12 @@ class Space:
     def pointers_among(self, words: Array) -> tuple[Array, Array]:
         """Return the indices of the words that lead into the space, and the places that they lead to."""
         indices = np.flatnonzero(self._are_plausible(words))
-        values = words[indices]
-        span = np.searchsorted(self._starts, values, "right") - 1
-        is_pointer = values < self._ends[span]
-        values += (self._bases - self._starts)[span]
-        return indices[is_pointer], values[is_pointer].astype(self.dtype)
+        values = words.take(indices)
+        span = self._starts.searchsorted(values, "right")
+        span -= 1
+        is_pointer = values < self._ends.take(span)
+        values -= self._gaps.take(span)
+        return indices[is_pointer], values.astype(self.dtype)[is_pointer]
 
     def _are_plausible(self, words: Array) -> Array:
         """Return which of the words could be pointers.
