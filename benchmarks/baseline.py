@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.report import expect
@@ -32,18 +32,23 @@ def bare_reader(pid: int, size: int, memory: mmap.mmap | None = None) -> Callabl
 
 def copy_loop(pid: int, start: int, size: int, threads: int = 1) -> Callable[[], None]:
     """The copy limit: 1 MiB reads, and nothing else."""
+    return copy_mebibytes(pid, range(start, start + size, MIB), threads)
+
+
+def copy_mebibytes(pid: int, starts: Sequence[int], threads: int = 1) -> Callable[[], None]:
+    """The same for memory that is not in one piece."""
     readers, pool = [bare_reader(pid, MIB) for _ in range(threads)], ThreadPoolExecutor(threads)
 
     def copy() -> None:
-        addresses = iter(range(start, start + size, MIB))
+        addresses = iter(starts)
         expect(all(pool.map(lambda read: all(map(read, addresses)), readers)), True)
 
     return copy
 
 
-def bare_chunks(pid: int, start: int, size: int) -> Iterator[mmap.mmap]:
+def bare_chunks(pid: int, starts: Sequence[int]) -> Iterator[mmap.mmap]:
     read = bare_reader(pid, MIB, memory := _aligned(MIB))
-    for address in range(start, start + size, MIB):
+    for address in starts:
         expect(read(address), True)
         yield memory
 

@@ -17,8 +17,8 @@ from tests.support.child import MIB, WINDOWS, Child
 from tests.support.client import Server, addresses, span
 
 HEAP = 1024 * MIB
-PEER_SHARE = 128 * MIB  # 0.4.0 and Frida would take minutes for the whole heap, so they scan its last part
-ROUNDS = 3 if WINDOWS else 15
+PEER_SHARE = 128 * MIB  # 0.4.0 and Frida would take minutes for the whole heap, so we race them on its last part
+ROUNDS = 3 if WINDOWS else 9
 
 SHAPES = {
     "exact": "RR RR RR RR RR RR RR RR RR RR RR RR",
@@ -32,6 +32,7 @@ class Targets(NamedTuple):
     copy: float | None = None
     copy_on_two_threads: float | None = None
     published: float | None = None
+    yara: float | None = None
 
 
 ONE, MANY = (Targets(0.7, None, 1), Targets(0.5, None, 7)) if WINDOWS else (Targets(0.8, 0.9), Targets(0.25))
@@ -64,7 +65,7 @@ def measure(report: Report, home: Path) -> None:
         mixed = [_filled(shape, rng) for shape in SHAPES.values() for _ in range(8)]
         for title, shape in SHAPES.items():
             _row(report, heap, rng, f"one pattern, {title}", [_filled(shape, rng)], ONE)
-        _row(report, heap, rng, "32 code signatures", signatures, MANY)
+        _row(report, heap, rng, "32 code signatures", signatures, MANY._replace(yara=1.3))
         _row(report, heap, rng, "32 patterns, 8 of each kind", mixed, MANY)
         sparse = b"".join(rng.randbytes(2).ljust(256, b"\0") for _ in range(256))
         for title, data, shape, many in (
@@ -127,18 +128,26 @@ def _row(
     rows = server.ok("scan_many", patterns=keyed, scope=span(start, size), mode="first")["results"]
     expect([int(row["match"]["address"], 16) for row in rows], [first for first, _ in planted])
     copies = [copy_loop(child.pid, start, size, threads) for threads in ((1,) if WINDOWS else (1, 2))]
-    ours, copy, *on_two = interleaved(ROUNDS, lambda: scan(server, size), *copies)
+    rivals = []
+    if yara := drivers.get("YARA-X"):
+        yara("prepare", patterns)
+        yara("scan", start, PEER_SHARE)  # which waits for the compiler
+        rivals.append(lambda: expect(yara("scan", start, size), hits_in(size)))
+    ours, *times = interleaved(ROUNDS, lambda: scan(server, size), *copies, *rivals)
+    copy, *on_two = times[: len(copies)]
     figures = [at_least(copy / ours, targets.copy, "× copy")]
     figures += (at_least(time / ours, targets.copy_on_two_threads, "× two-thread copy") for time in on_two)
+    if yara:
+        figures.append(lead("YARA-X", times[-1] / ours, targets.yara))
+    (ours_on_share,) = interleaved(ROUNDS, lambda: scan(server, PEER_SHARE))
     if published:
         published.ok("scan", pattern=patterns[0], scope=span(start, MIB))  # to warm it up
-        theirs = seconds(lambda: scan(published, PEER_SHARE)) * size / PEER_SHARE
-        figures.append(lead("0.4.0", theirs / ours, targets.published))
-    for name, call in drivers.items():
-        share = PEER_SHARE if name == "Frida" else size
-        theirs, found = call("scan", patterns, end - share, share)
-        expect(found, hits_in(share))
-        figures.append(lead(name, theirs * size / share / ours))
+        theirs = seconds(lambda: scan(published, PEER_SHARE))
+        figures.append(lead("0.4.0", theirs / ours_on_share, targets.published))
+    if frida := drivers.get("Frida"):
+        theirs, found = frida("scan", patterns, end - PEER_SHARE, PEER_SHARE)
+        expect(found, hits_in(PEER_SHARE))
+        figures.append(lead("Frida", theirs / ours_on_share))
     report.row(f"{haystack.title}: {title}", f"{size / MIB / ours:,.0f} MiB/s", *figures)
     for place, data in saved.items():
         child.poke(place, data)

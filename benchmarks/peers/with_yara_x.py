@@ -1,32 +1,33 @@
 import ctypes
 import multiprocessing
-import statistics
 import sys
-import time
 from types import SimpleNamespace
 
 import yara_x
 
 CHUNK, OVERLAP = 1 << 20, 64
-CORES, PARTS, ROUNDS = 2, 8, 8
+CORES, PARTS = 2, 8
 
-worker = SimpleNamespace()
+main, worker = SimpleNamespace(pool=None), SimpleNamespace()
 
 readv = ctypes.CDLL(None).process_vm_readv
 readv.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong]
 
 
-def scan(patterns: list[str], start: int, size: int) -> tuple[float, list[list[int]]]:
-    """On as many cores as the scanner uses, each with a process of its own that takes the next part."""
-    times, share = [], size // PARTS
+def prepare(patterns: list[str]) -> None:
+    """Starts a process for each core that the scanner uses. Each compiles the patterns."""
+    if main.pool:
+        main.pool.terminate()
+    main.pool = multiprocessing.get_context("fork").Pool(CORES, _compile, (patterns,))
+    main.rules = [f"r{index}" for index in range(len(patterns))]
+
+
+def scan(start: int, size: int) -> list[list[int]]:
+    """Each process takes the next part."""
+    share = size // PARTS
     parts = [(at, min(share + OVERLAP, start + size - at)) for at in range(start, start + size, share)]
-    with multiprocessing.get_context("fork").Pool(CORES, _compile, (patterns,)) as pool:
-        for _ in range(ROUNDS):
-            started = time.perf_counter()
-            found = pool.starmap(_hits, parts, chunksize=1)
-            times.append(time.perf_counter() - started)
-    hits = (set().union(*(part.get(f"r{index}", ()) for part in found)) for index in range(len(patterns)))
-    return statistics.median(times[1:]), [sorted(each) for each in hits]  # the first waits for the compiler
+    found = main.pool.starmap(_hits, parts, chunksize=1)
+    return [sorted(set().union(*(part.get(rule, ()) for part in found))) for rule in main.rules]
 
 
 def _compile(patterns: list[str]) -> None:
