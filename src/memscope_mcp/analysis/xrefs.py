@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from heapq import merge
 from itertools import chain
 from typing import NamedTuple
 
@@ -68,15 +69,16 @@ class Xrefs:
     def _in_module(self, module: Module, wanted: list[range], goal: range) -> Iterator[Xref]:
         if not wanted:
             return
-        candidates = set(self._wide_candidates(module, wanted))
+        near: list[int] = []
         for places in wanted:
             if self._symbols.images.code_around(module, places.start):
-                near = flow.possible_short_branches(self._code.read, places)
-                candidates.update(place for place in near if self._symbols.images.code_around(module, place))
+                branches = flow.possible_short_branches(self._code.read, places)
+                near += (place for place in branches if self._symbols.images.code_around(module, place))
+        candidates = merge(self._wide_candidates(module, wanted), sorted(near))
         has_offsets = self._symbols.images.arch_of(module).has_relative_operands
         is_table = self._is_table_of_offsets if has_offsets else self._is_table_of_addresses
         seen = None
-        for _, instruction in self._code.instructions_over(sorted(candidates)):
+        for _, instruction in self._code.instructions_over(candidates):
             if instruction.ip == seen:
                 continue
             self._check()
@@ -95,16 +97,21 @@ class Xrefs:
             self.unproven.append(instruction.ip)
 
     def _wide_candidates(self, module: Module, wanted: list[range]) -> Iterator[int]:
-        """Yield the places of four bytes that are a wanted address, or the distance to one from there or the GOT."""
+        """Yield the places of four bytes that are a wanted address, or the distance to one from there or the GOT.
+
+        They rise, and the code around each is still held when it is decoded.
+        """
         table = self._operands.tables.address_in(module)
         origins = (0,) if table is None else (0, table)
         for span in self._symbols.images.code_spans(module):
             for start in range(span.start, span.end, _CHUNK):
                 self._check()
-                data = self._symbols.read_code(start, min(_CHUNK + _FIELD - 1, span.end - start))
+                data = self._code.hold(start, min(_CHUNK + _FIELD - 1, span.end - start))
+                found = []
                 for phase in range(min(_FIELD, len(data) - _FIELD + 1)):
                     words = np.frombuffer(data, "<u4", (len(data) - phase) // _FIELD, phase)
-                    yield from self._fitting_words(words, start + phase, wanted, origins)
+                    found += self._fitting_words(words, start + phase, wanted, origins)
+                yield from sorted(found)
 
     def _fitting_words(self, words: np.ndarray, start: int, wanted: list[range], origins: Sequence[int]) -> list[int]:
         """Return the addresses of those that fit. The sums wrap round, so one comparison tests both ends of a range."""

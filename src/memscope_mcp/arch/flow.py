@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import dropwhile, pairwise, takewhile
 from typing import TYPE_CHECKING
@@ -16,7 +17,7 @@ ReadCode = Callable[[int, int], bytes]  # as many of the bytes at an address as 
 
 LONGEST_INSTRUCTION = 15
 _NOP, _FUNCTION_ALIGNMENT = b"\x90", 16
-_STRETCH = 1024
+_STRETCH, _LONG_STRETCH = 1024, 4000
 _WALK_LIMIT = 2000
 
 
@@ -40,17 +41,18 @@ def decode(read: ReadCode, address: int, arch: Architecture) -> Iterator[iced.In
 
 def reaching(read: ReadCode, start: int, address: int, arch: Architecture) -> iced.Instruction | None:
     """Return the instruction over `address`, if decoding from `start` gets that far. It is faster than `decode`."""
-    while True:
-        last = min(address, start + _STRETCH)
-        for instruction in decoder(read(start, last - start + LONGEST_INSTRUCTION), start, arch):
-            if instruction.is_invalid:
-                return None
-            if instruction.next_ip > last:
-                break
-        else:
+    while start <= address:
+        last = min(address, start + _LONG_STRETCH)
+        valid = takewhile(bool, decoder(read(start, last - start + LONGEST_INSTRUCTION), start, arch))
+        tail = deque(valid, LONGEST_INSTRUCTION)  # a loop of our own would take as long as the decoding
+        if not tail or tail[-1].next_ip <= last:
             return None
+        instruction = tail.pop()
+        while instruction.ip > last:
+            instruction = tail.pop()
         if (start := instruction.next_ip) > address:
             return instruction
+    return None
 
 
 def ends_flow(instruction: iced.Instruction) -> bool:

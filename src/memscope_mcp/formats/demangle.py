@@ -8,6 +8,7 @@ from typing import NamedTuple
 _LONGEST = 4096  # the demangler recurses, and MSVC gives a hash for a longer name
 _LONGEST_SYMBOL, _LONGEST_CLASS = 4096, 32768  # once demangled
 _MOST_GROWTH, _MOST_MSVC_TEMPLATES, _REFERENCES_AT_ONCE = 1 << 20, 20, 8
+_FEW_REFERENCES = 20
 _BACK_REFERENCE = re.compile(r"[ST][0-9A-Z]{0,2}_")
 _MSVC_REFERENCE = re.compile(r"(?:(?<=[@TUV])|(?<=W4))(?![67]B|8\Z)[0-9]+")
 _ITANIUM_CLASS = re.compile(r"[NSZ1-9][\w$.]+", re.ASCII)
@@ -48,6 +49,14 @@ def demangle(symbol: str) -> Demangled | None:
     if not (name := head[start:].lstrip("*&")) or (name.startswith("(") and not name.startswith("(anonymous")):
         return Demangled(whole, whole, whole)  # it returns a pointer to a function
     return Demangled(name + clone, text[start:].lstrip("*&") + clone, whole)
+
+
+def quickly_demangled(symbol: str) -> str | None:
+    """Return a text from which all spellings of a C++ name are cut, but for a clone's suffix. None if that is unsure."""
+    is_plain = symbol.startswith(("_Z", "?")) and symbol.isascii()
+    if symbol.startswith("_Z") and ("$" in symbol or ".." in symbol):  # Rust's escapes
+        return None
+    return _demangled(symbol, _LONGEST_SYMBOL) if is_plain else None
 
 
 def itanium_class(name: str) -> str | None:
@@ -95,8 +104,13 @@ def _may_explode(symbol: str) -> bool:
         return True
     if symbol.startswith("?"):
         return symbol.count("?$") > _MOST_MSVC_TEMPLATES and not _grows_slowly(symbol)
+    if symbol.count("_") <= _FEW_REFERENCES:  # each reference ends with one
+        return False
     references = _BACK_REFERENCE.findall(symbol)
-    return len(references) > 20 and math.prod(1 + count for count in Counter(references).values()) > _MOST_GROWTH
+    return (
+        len(references) > _FEW_REFERENCES
+        and math.prod(1 + count for count in Counter(references).values()) > _MOST_GROWTH
+    )
 
 
 def _grows_slowly(symbol: str) -> bool:

@@ -13,6 +13,7 @@ from memscope_mcp.program.pages import lacks
 from memscope_mcp.program.program import Program
 from memscope_mcp.target.memory import EXECUTABLE, read_prefix
 from memscope_mcp.target.process import Module
+from memscope_mcp.values.columns import Columns
 
 _INSTRUCTIONS_SHOWN, _WITHOUT_A_FUNCTION = 100, 20
 _UNPROVEN_SHOWN = 5
@@ -63,7 +64,7 @@ class Instructions(Functions):
             return rows
 
     @lua_function("findXrefs", fails=Fails.ERROR_TABLE, example='findXrefs("game.exe!the_world")[1].kind --> "data"')
-    def xrefs(self, address: Address, options: Options = None) -> list[dict[str, Any]]:
+    def xrefs(self, address: Address, options: Options = None) -> Columns:
         """The instructions that call, jump to or use an address, in its module and in those that import it: rows
         {address, at, kind, text}, with via for an import slot or a stub. kind is "call", "jump" or "data". options:
         modules (a list), kind, size (to include that many bytes), offset, limit (1000). For pointers in data, such as a
@@ -100,16 +101,17 @@ class Instructions(Functions):
                 self.engine.run.note(f"There are {len(found)} references; options.offset and limit give the others.")
             elif not found:
                 self.engine.run.note("Calls through a register or a vtable cannot be seen; traceFunction shows those.")
-            return [
-                {
-                    "address": row.instruction.ip,
-                    "at": describe(row.instruction.ip),
-                    "kind": row.kind,
-                    "text": listing.text(row.instruction, row.references),
-                    "via": describe(row.via) if row.via else None,
-                }
-                for row in found[offset : offset + limit]
-            ]
+            page = found[offset : offset + limit]
+            addresses = [row.instruction.ip for row in page]
+            ways_in = {via: describe(via) for via in {row.via for row in page} if via}
+            columns = {
+                "address": addresses,
+                "at": list(program.symbols.describe_all(addresses)),
+                "kind": [row.kind for row in page],
+                "text": [listing.text(row.instruction, row.references) for row in page],
+                "via": [ways_in[row.via] if row.via else None for row in page],
+            }
+            return Columns(len(page), columns)
 
     @lua_function(
         "makeSignature",

@@ -22,8 +22,21 @@ class TargetCode:
 
     def __init__(self, symbols: Symbols) -> None:
         self.symbols = symbols
-        self.read = cached(symbols.read_code)
+        self._read_pages = cached(symbols.read_code)
+        self._held_start, self._held = 0, b""
         self._arch_of_page = cache(symbols.arch_at)  # a search asks for each of its candidates
+
+    def read(self, address: int, size: int) -> bytes:
+        """Return as many of the bytes at an address as are readable."""
+        start = address - self._held_start
+        if start >= 0 and start + size <= len(self._held):
+            return self._held[start : start + size]
+        return self._read_pages(address, size)
+
+    def hold(self, address: int, size: int) -> bytes:
+        """Like `read`, for a large piece. Reads inside it are served from it until the next one."""
+        self._held_start, self._held = address, self.symbols.read_code(address, size)
+        return self._held
 
     def arch_at(self, address: int) -> Architecture:
         return self._arch_of_page(address - address % PAGE_SIZE)
@@ -54,9 +67,12 @@ class TargetCode:
     def instructions_over(self, addresses: Iterable[int]) -> Iterator[tuple[int, iced.Instruction]]:
         """Yield each of some rising addresses with its instruction. A function is decoded once, from its start."""
         current: iced.Instruction | None = None
+        function = range(0)
         for address in addresses:
             if not current or address >= current.next_ip:
-                start = self.symbols.boundary_before(address)
+                if address not in function:
+                    function = self.symbols.stretch_around(address)
+                start = function.start if function else None
                 if start is not None and current and current.ip >= start:
                     start = current.next_ip
                 current = None if start is None else self.reaching(start, address)

@@ -113,7 +113,10 @@ class Images:
         return self._code[module]
 
     def code_around(self, module: Module, address: int) -> Span | None:
-        return next((span for span in self.code_spans(module) if span.start <= address < span.end), None)
+        for span in self.code_spans(module):
+            if span.start <= address < span.end:
+                return span
+        return None
 
     def own_exports(self, module: Module) -> list[Export]:
         """Return the exports that have a name and a place in the module, by rising offset."""

@@ -5,12 +5,15 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from types import MappingProxyType
 from typing import Any
 
 from memscope_mcp.address import hex_address, unknown_module
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.target.process import Identity, Module
+
+_BASE = attrgetter("base")
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class ModuleSnapshot:
         raise unknown_module(name, self.names())
 
     def find_by_address(self, address: int) -> Module | None:
-        index = bisect_right(self.ordered_by_base, address, key=lambda module: module.base) - 1
+        index = bisect_right(self.ordered_by_base, address, key=_BASE) - 1
         if index >= 0 and address < self.ordered_by_base[index].end_exclusive:
             return self.ordered_by_base[index]
         return None

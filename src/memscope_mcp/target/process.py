@@ -17,6 +17,9 @@ class Module:
     size: int
     path: str
 
+    def __hash__(self) -> int:
+        return self.base  # every address that is named looks its module up several times
+
     @property
     def end_exclusive(self) -> int:
         return self.base + self.size

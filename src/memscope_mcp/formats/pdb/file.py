@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 from purepdb import PdbError, dbi
 from purepdb.names import StringTable, parse_named_stream_map
 from purepdb.omap import OmapTable
-from purepdb.sections import SectionTable
+from purepdb.sections import SectionTable, sections_from_map
 
 from memscope_mcp.formats.image import malformed
 from memscope_mcp.formats.pdb.streams import Streams
@@ -59,7 +59,7 @@ class PdbFile:
         headers = self._optional_stream(dbi.DBG_SECTION_HDR_ORIG if was_moved else dbi.DBG_SECTION_HDR)
         if was_moved and not (self._to_linked and headers):
             raise malformed("the code was moved after linking, and the map of that (OMAP) is not whole")
-        self._sections = SectionTable.parse(headers).sections
+        self._sections = SectionTable.parse(headers).sections or sections_from_map(self._dbi.section_map)
         if not self._sections:
             raise malformed("it lists no sections")
 
@@ -85,6 +85,13 @@ class PdbFile:
         linked: int = section.virtual_address + address.offset
         return self._from_linked.lookup(linked) if self._to_linked else linked
 
+    def offset_of_name(self, segment: int, offset: int) -> int | None:
+        """Like `offset_of`, for a symbol, which may also lie in the padding after its section."""
+        if not 0 < segment <= len(self._sections):
+            return None
+        linked: int = self._sections[segment - 1].virtual_address + offset
+        return self._from_linked.lookup(linked) if self._to_linked else linked
+
     def has_private_symbols(self) -> bool:
         return not self._dbi.is_stripped and any(compiland.has_lines for compiland in self.compilands)
 
@@ -103,6 +110,10 @@ class PdbFile:
     def public_streams(self) -> tuple[bytes, bytes]:
         """Return the index of the public symbols, and the records that it points into."""
         return self._stream_if_any(self._dbi.public_stream_index), self._stream_if_any(self._dbi.symrecord_stream_index)
+
+    def shared_symbols(self) -> bytes:
+        """Return the records of the public and the global symbols."""
+        return self._stream_if_any(self._dbi.symrecord_stream_index)
 
     def global_streams(self) -> tuple[bytes, bytes]:
         """Return the index of the global symbols, and the records that it points into."""

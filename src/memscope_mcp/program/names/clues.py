@@ -6,8 +6,10 @@ are listed here as LLVM's demanglers write them.
 
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
+
+from memscope_mcp.formats.demangle import quickly_demangled
 
 _SUFFIXES = "got iat plt thunk"
 _ABBREVIATED = """
@@ -39,11 +41,15 @@ _IN_SOME_NAMES = {
         object locator
     """,
 }
-_WORD = re.compile(r"[A-Za-z_]{2,}")
+# The second kind is such as `v8`. A demangler puts numbers only after the letters that it leaves out.
+_WORD = re.compile(r"[a-z_]{2,}|(?<![\w*?.])(?![fintu])[a-z][0-9]+")
+_BETWEEN_PIECES = re.compile(r"[*?.@]|[^ -~]")  # wildcards, the start of a suffix, and what may be encoded
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
 _PART_OF_A_PATH = re.compile(r"(?:\A|(?<=::))[A-Za-z_]\w*(?=::|[<(]|\Z)")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
+_ABBREVIATED_WORDS = frozenset(_ABBREVIATED.split())
 _OWN_WORDS = frozenset(" ".join([_IN_ANY_NAME, *_IN_SOME_NAMES.values(), "f i n t u"]).translate(_NO_DIGITS).split())
+_OWN_TEXT = "".join(f" {word}" for word in _OWN_WORDS)
 _FIRST_LENGTH = re.compile(r"_Z(?:T[VIST]|GV|[ZNKL]|St)*(\d{1,4})(?!\d|_GLOBAL__N)")
 
 
@@ -52,19 +58,21 @@ class Clues(NamedTuple):
 
     words: list[str]  # in lower case
     fits: Callable[[str], bool] | None  # None if any name does
+    confirms: Callable[[str], bool] | None = None  # a closer and slower test, for a stored name that fits
 
 
 def clues_of_glob(glob: str) -> list[Clues]:
     """Return clues of which a stored name fits one, if the glob can fit any of its spellings in any case."""
     words = [word for word in _WORD.findall(glob.lower()) if word not in _IN_ANY_NAME]
+    confirms = _having_pieces_of(glob)
     if not words:
-        return [Clues([], None)]
+        return [Clues([], None, confirms)]
     choices = [_in_any_case("", words)]
     for beginning, own_words in _IN_SOME_NAMES.items():
         others = [word for word in words if word not in own_words]
         if others != words:
             choices.append(_in_any_case(beginning, others))
-    return choices
+    return [clues._replace(confirms=confirms) for clues in choices]
 
 
 def clues_of_name(name: str) -> Clues:
@@ -72,14 +80,29 @@ def clues_of_name(name: str) -> Clues:
     if not name.isascii():  # Rust encodes such an identifier
         return Clues([], None)
     found = [word for word in _IDENTIFIER.findall(name) if not _may_be_own(word)]
-    found += [word for word in _PART_OF_A_PATH.findall(name) if word not in _ABBREVIATED.split()]
+    found += [word for word in _PART_OF_A_PATH.findall(name) if word not in _ABBREVIATED_WORDS]
     if not (words := list(dict.fromkeys(found))):
         return ONLY_OWN_WORDS
 
     def fits(stored: str) -> bool:
         return all(map(stored.__contains__, words)) and all(_stands_out(word, stored) for word in words)
 
-    return Clues([word.lower() for word in words], fits)
+    return Clues([word.lower() for word in words], fits, _having_pieces_of(name))
+
+
+def _having_pieces_of(text: str) -> Callable[[str], bool] | None:
+    """Return a test of whether a stored name may read so. It takes a tenth of the time of making a symbol."""
+    pieces = [piece for piece in _BETWEEN_PIECES.split(text.lower().replace(" ", "")) if piece not in _SUFFIXES]
+
+    @cache  # most names are among the exports too
+    def confirms(stored: str) -> bool:
+        if whole := quickly_demangled(stored.rstrip()):
+            stored += whole
+        elif "_Z" in stored or "_R" in stored or "?" in stored:
+            return True
+        return all(map(stored.lower().replace(" ", "").__contains__, pieces))
+
+    return confirms if pieces else None
 
 
 @lru_cache(4096)
@@ -107,14 +130,24 @@ def _stands_out(word: str, stored: str) -> bool:
     return False
 
 
-def _may_have_only_own_words(stored: str) -> bool:
-    """Judge by the first identifier, where that is easy to find."""
+def may_have_only_own_words(stored: str) -> bool:
+    """Judge by the first identifier, where that is easy to find. The beginning of a stored name will do."""
     if length := _FIRST_LENGTH.match(stored):
         stored = stored[length.end() : length.end() + int(length[1])]
+        if len(stored) < int(length[1]):
+            return _may_begin_own(stored)
     elif stored.startswith(("_", "?")):
         return True
+    elif stored.isidentifier():
+        return _may_begin_own(stored) or _may_be_own(stored)
     first = _IDENTIFIER.match(stored)
     return not first or _may_be_own(first[0])
 
 
-ONLY_OWN_WORDS = Clues([], _may_have_only_own_words)  # as for `operator new`
+def _may_begin_own(letters: str) -> bool:
+    if not (first := _IDENTIFIER.match(letters)) or len(first[0]) == 1:
+        return True
+    return f" {first[0].lower().translate(_NO_DIGITS)}" in _OWN_TEXT
+
+
+ONLY_OWN_WORDS = Clues([], may_have_only_own_words)  # as for `operator new`

@@ -97,7 +97,7 @@ class Gathering:
 
     def _add(self, rows: Iterable[Export], kind: SymbolKind, suffix: str = "") -> None:
         if listed := list(rows):
-            self._sources.append(NameIndex.of_rows(listed, partial(self._symbol, kind, suffix)))
+            self._sources.append(NameIndex.of_rows(listed, partial(self._symbol, kind, suffix), suffix))
 
     def _add_packed(self, symbols: PackedSymbols, kind: SymbolKind) -> None:
         def decode(number: int) -> Symbol | None:

@@ -1,38 +1,49 @@
 """Finds the symbols of one source by their offsets and by words in their names, and decodes only those."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from itertools import accumulate, compress
+from typing import TYPE_CHECKING
 
 from memscope_mcp.formats.image import Export
-from memscope_mcp.program.names.clues import Clues
+from memscope_mcp.program.names.clues import Clues, may_have_only_own_words
+from memscope_mcp.program.names.identifiers import Identifiers
 from memscope_mcp.program.names.symbol import Symbol
 from memscope_mcp.program.names.word_search import WordSearch
+
+if TYPE_CHECKING:
+    from memscope_mcp.program.names.bulk_search import BulkSearch
+
+MANY_ROWS = 50_000  # from here on, NumPy saves more time than its import takes
+_SEARCHES_BEFORE_AN_INDEX = 32
+_HEAD = 14  # letters, which most names share with many others
 
 
 class _Column:
     """Finds rows by a number that each has."""
 
-    def __init__(self, numbers: Sequence[int]) -> None:
-        self._of_row = numbers.__getitem__
-        self._rows = sorted(range(len(numbers)), key=list(numbers).__getitem__)
+    def __init__(self, numbers: Sequence[int], origin: int = 0) -> None:
+        self.rows: Sequence[int]
+        self.rising: Sequence[int]
+        if len(numbers) > MANY_ROWS:
+            from memscope_mcp.program.names.bulk_search import rising_order
 
-    def rows_between(self, first: int, last: int) -> list[int]:
-        start = end = bisect_left(self._rows, first, key=self._of_row)
-        while end < len(self._rows) and self._of_row(self._rows[end]) <= last:
-            end += 1
-        return self._rows[start:end]
+            self.rows, self.rising = rising_order(numbers, origin)
+        else:
+            of_row = [number - origin for number in numbers] if origin else list(numbers)
+            self.rows = sorted(range(len(of_row)), key=of_row.__getitem__)
+            self.rising = sorted(of_row)
 
-    def rows_down_from(self, last: int) -> Iterator[int]:
-        end = bisect_right(self._rows, last, key=self._of_row)
-        return (self._rows[index] for index in reversed(range(end)))
+    def rows_between(self, first: int, last: int) -> Sequence[int]:
+        start = bisect_left(self.rising, first)
+        return self.rows[start : bisect_right(self.rising, last, start)]
 
 
 class NameIndex:
     """Each row has a name in `names`, which a zero ends, and an address that counts from `link_base`.
 
-    `decode` gives a row's symbol by its number, or None for a row that is of no use.
+    `decode` gives a row's symbol by its number, or None for a row that is of no use. It ends each name with `suffix`.
     """
 
     def __init__(
@@ -42,66 +53,104 @@ class NameIndex:
         addresses: Sequence[int],
         link_base: int,
         decode: Callable[[int], Symbol | None],
+        suffix: str = "",
     ) -> None:
+        self.suffix = suffix
         self._names = names
         self._name_starts = name_starts
         self._addresses = addresses
         self._link_base = link_base
         self._decode = decode
+        self._identifiers_sought = 0
         self._symbols: dict[int, Symbol | None] = {}
 
     @classmethod
-    def of_rows(cls, rows: list[Export], decode: Callable[[Export], Symbol | None]) -> "NameIndex":
+    def of_rows(cls, rows: list[Export], decode: Callable[[Export], Symbol | None], suffix: str = "") -> "NameIndex":
         names = [f"{row.full_name} {row.unmarked}\0".encode() for row in rows]
         starts = [0, *accumulate(map(len, names))][:-1]
         offsets = [row.offset for row in rows]
-        return cls(b"".join(names), starts, offsets, 0, lambda number: decode(rows[number]))
+        return cls(b"".join(names), starts, offsets, 0, lambda number: decode(rows[number]), suffix)
+
+    def __len__(self) -> int:
+        return len(self._addresses)
+
+    @property
+    def offsets(self) -> Sequence[int]:
+        """The rising offsets of all rows."""
+        return self._by_offset.rising
 
     def at(self, offset: int) -> list[Symbol]:
-        address = self._link_base + offset
-        return [symbol for row in self._by_address.rows_between(address, address) if (symbol := self._symbol(row))]
+        rows = self._by_offset.rows_between(offset, offset)
+        return list(filter(None, map(self._symbol, rows))) if rows else []
 
-    def offset_before(self, offset: int) -> int:
-        """Return the offset of the last symbol at or before `offset`, or -1."""
-        for row in self._by_address.rows_down_from(self._link_base + offset):
-            if symbol := self._symbol(row):
-                return symbol.offset
-        return -1
+    def offsets_fitting(self, clues: Clues) -> Iterator[int]:
+        """Yield the rising offsets of the rows whose stored names fit. Most searches stop after the first few."""
+        rows: Iterable[int] = self._by_offset.rows
+        if clues.words:
+            rows = filter(set(found).__contains__, rows) if (found := self._rows_with(clues.words)) else ()
+        return (self._addresses[row] - self._link_base for row in self._fitting(rows, clues))
 
-    def offsets_fitting(self, clues: Clues) -> set[int]:
-        """Return the offsets of the rows whose stored names fit."""
-        return {self._addresses[row] - self._link_base for row in self._rows_fitting(clues)}
-
-    def symbols_fitting(self, clues: Clues) -> list[Symbol]:
-        return [symbol for row in self._rows_fitting(clues) if (symbol := self._symbol(row))]
+    def symbols_like(self, name: str, clues: Clues) -> list[Symbol]:
+        """Return some symbols, among which are all that have the name for which the clues stand."""
+        rows: Iterable[int] | None = None
+        if name.isidentifier() and name.isascii():
+            self._identifiers_sought += 1
+            if self._identifiers_sought > _SEARCHES_BEFORE_AN_INDEX and self._identifiers:
+                rows = self._identifiers.rows_like(name)
+        if rows is None:
+            rows = self._fitting(self._rows_with(clues.words) if clues.words else self._rows_by_head(), clues)
+        return list(filter(None, map(self._symbol, rows))) if rows else []
 
     def _symbol(self, row: int) -> Symbol | None:
         if row not in self._symbols:
             self._symbols[row] = self._decode(row)
         return self._symbols[row]
 
-    def _rows_fitting(self, clues: Clues) -> Sequence[int]:
-        words, fits = clues
-        if not fits:
-            return range(len(self._addresses))
-        if not words:
-            names, starts = self._names.decode("latin-1"), enumerate(self._name_starts)
-            return [row for row, start in starts if fits(names[start : names.find("\0", start)])]
-        rows = []
+    def _fitting(self, rows: Iterable[int], clues: Clues) -> Iterator[int]:
+        _, fits, confirms = clues
+        text, starts = self._text, self._name_starts
+        for row in rows:
+            stored = text[starts[row] : text.find("\0", starts[row])]
+            if (not fits or fits(stored)) and (not confirms or confirms(stored)):
+                yield row
+
+    def _rows_with(self, words: list[str]) -> list[int]:
+        """Return the rows whose names have the words, and the ends of those: a linker stores such a name only once."""
+        if len(self) > MANY_ROWS:
+            return self._bulk_search.rows_with(words)
+        rows: list[int] = []
         for start, name in self._search.names_with(words):
-            if fits(name):
-                # A linker stores a name that is the end of another only once.
-                sharing = self._by_name_start.rows_between(start, start + len(name))
-                rows += [row for row in sharing if fits(name[self._name_starts[row] - start :])]
+            rows += self._by_name_start.rows_between(start, start + len(name))
         return rows
+
+    def _rows_by_head(self) -> Iterator[int]:
+        """Yield the rows whose names begin as one may that has only a demangler's own words."""
+        text = self._text
+        heads = (text[start : start + _HEAD] for start in self._name_starts)
+        return compress(range(len(self)), map(cache(may_have_only_own_words), heads))
+
+    @cached_property
+    def _bulk_search(self) -> "BulkSearch":
+        from memscope_mcp.program.names.bulk_search import BulkSearch
+
+        return BulkSearch(self._names, self._name_starts)
+
+    @cached_property
+    def _text(self) -> str:
+        return self._names.decode("latin-1")  # a letter for each byte
+
+    @cached_property
+    def _identifiers(self) -> Identifiers | None:
+        is_mostly_plain = self._text.count("_Z") < len(self._name_starts) // 4
+        return Identifiers(self._text, self._name_starts) if is_mostly_plain else None
 
     @cached_property
     def _search(self) -> WordSearch:
         return WordSearch(self._names)
 
     @cached_property
-    def _by_address(self) -> _Column:
-        return _Column(self._addresses)
+    def _by_offset(self) -> _Column:
+        return _Column(self._addresses, self._link_base)
 
     @cached_property
     def _by_name_start(self) -> _Column:

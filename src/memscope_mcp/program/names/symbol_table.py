@@ -1,24 +1,26 @@
 """One module's names, by offset and by spelling."""
 
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import product
+from heapq import merge
+from itertools import chain, groupby, product
 
 from memscope_mcp.address import hex_address, spell_symbol
 from memscope_mcp.errors import suggestion
 from memscope_mcp.formats.image import Export
 from memscope_mcp.program.names.clues import ONLY_OWN_WORDS, clues_of_glob, clues_of_name
 from memscope_mcp.program.names.folding import distinct_functions
-from memscope_mcp.program.names.name_index import NameIndex
+from memscope_mcp.program.names.name_index import MANY_ROWS, NameIndex
 from memscope_mcp.program.names.shortening import LONGEST_SHORT_NAME, shortened
 from memscope_mcp.program.names.symbol import Symbol, SymbolKind
 
 _WITH_OFFSET = re.compile(r"(.+)@0x([0-9A-Fa-f]+)")
 _OR = " | "
 _NAMES_SHOWN, _LONGEST_LIST = 3, 200
-_MOST_SEARCHES = 1000  # by then, to decode all names would have cost no more
+_MOST_KEPT = 10_000  # answers to searches
 _RANKS = {kind: rank for rank, kind in enumerate(SymbolKind)}
 
 
@@ -53,6 +55,7 @@ class SymbolTable:
         self.undecided = undecided  # indirect functions whose implementation was unknown when the table was made
         self._sources = sources
         self._by_offset: dict[int, list[Symbol]] = {}
+        self._plainest: dict[int, Symbol] = {}
         self._by_name: dict[str, _Spellings] = {}
         self._functions: dict[int, list[Symbol]] = {}
         self._labels: dict[int, str] = {}
@@ -62,18 +65,36 @@ class SymbolTable:
     def all_at(self, offset: int) -> list[Symbol]:
         """Return the symbols at an offset, the plainest first."""
         if offset not in self._by_offset:
-            self._by_offset[offset] = sorted((row for source in self._sources for row in source.at(offset)), key=_order)
+            symbols = [row for source in self._sources for row in source.at(offset)]
+            self._by_offset[offset] = sorted(symbols, key=_order) if len(symbols) > 1 else symbols
         return self._by_offset[offset]
 
     def exactly_at(self, offset: int) -> Symbol | None:
         """Return the plainest symbol at an offset, with the largest size that any there has."""
-        if not (symbols := self.all_at(offset)):
-            return None
-        return symbols[0]._replace(size=max(symbol.size for symbol in symbols))
+        if offset not in self._plainest:
+            if not (symbols := self.all_at(offset)):
+                return None
+            size = max([symbol.size for symbol in symbols])
+            self._plainest[offset] = symbols[0] if symbols[0].size == size else symbols[0]._replace(size=size)
+        return self._plainest[offset]
 
     def preceding(self, offset: int) -> Symbol | None:
         """Return the last symbol at or before `offset`."""
-        return self.exactly_at(max((source.offset_before(offset) for source in self._sources), default=-1))
+        offsets = self._offsets
+        for index in range(bisect_right(offsets, offset) - 1, -1, -1):
+            if symbol := self.exactly_at(offsets[index]):
+                return symbol
+        return None
+
+    def next_offset(self, offset: int, limit: int) -> int:
+        """Return the first place after `offset` at which there may be a symbol, or `limit` if that is less."""
+        index = bisect_right(self._offsets, offset)
+        return min(self._offsets[index], limit) if index < len(self._offsets) else limit
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        """The rising offsets of all rows, of which some may be of no use."""
+        return sorted(chain.from_iterable(source.offsets for source in self._sources))
 
     def functions_at(self, offset: int) -> list[Symbol]:
         """Return one symbol for each function whose code this is: several, where a linker has folded them."""
@@ -92,10 +113,8 @@ class SymbolTable:
 
     def candidates(self, glob: str = "*") -> Iterator[Symbol]:
         """Yield, by rising offset, all symbols that a glob can fit in any spelling and any case, and some others."""
-        offsets: set[int] = set()
-        for clues, source in product(clues_of_glob(glob), self._sources):
-            offsets |= source.offsets_fitting(clues)
-        for offset in sorted(offsets):
+        fitting = [source.offsets_fitting(clues) for clues, source in product(clues_of_glob(glob), self._sources)]
+        for offset, _ in groupby(merge(*fitting)):
             yield from self.all_at(offset)
 
     def offsets_named(self, name: str) -> set[int]:
@@ -106,7 +125,12 @@ class SymbolTable:
         return self._all_spellings.offsets_of(name) if "(" in name or "<" in name else set()
 
     def suggestion(self, name: str) -> str:
-        return suggestion(name, (row.name for row in self.candidates() if abs(len(row.name) - len(name)) < 3))
+        """Return a sentence that offers the nearest name. In a large table, one half of the name must be right."""
+        middle = len(name) // 2
+        is_large = sum(map(len, self._sources)) > MANY_ROWS
+        globs = (f"{name[:middle]}*", f"*{name[middle:]}") if is_large else ("*",)
+        rows = chain.from_iterable(map(self.candidates, globs))
+        return suggestion(name, (row.name for row in rows if abs(len(row.name) - len(name)) < 3))
 
     def _offsets_labelled(self, label: str) -> set[int]:
         first, is_list, _ = label.partition(_OR)
@@ -123,14 +147,19 @@ class SymbolTable:
 
     def _spellings_like(self, name: str) -> _Spellings:
         """Return the spellings of some symbols, among which are all that have this name."""
-        clues = clues_of_name(name)
-        key = "" if clues is ONLY_OWN_WORDS else name
-        if key not in self._by_name:
-            if len(self._by_name) >= _MOST_SEARCHES or not clues.fits:
+        if name not in self._by_name:
+            clues = clues_of_name(name)
+            sources = [source for source in self._sources if source.suffix and name.endswith(source.suffix)]
+            key = "" if clues is ONLY_OWN_WORDS and not sources else name
+            if not clues.fits:
                 return self._all_spellings
-            symbols = (row for source in self._sources for row in source.symbols_fitting(clues))
-            self._by_name[key] = _Spellings(sorted(symbols, key=_order))
-        return self._by_name[key]
+            if len(self._by_name) >= _MOST_KEPT:
+                self._by_name.clear()
+            if key not in self._by_name:
+                symbols = [row for source in sources or self._sources for row in source.symbols_like(key, clues)]
+                self._by_name[key] = _Spellings(sorted(symbols, key=_order) if len(symbols) > 1 else symbols)
+            self._by_name[name] = self._by_name[key]
+        return self._by_name[name]
 
     @cached_property
     def _all_spellings(self) -> _Spellings:

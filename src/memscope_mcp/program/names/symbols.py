@@ -1,7 +1,7 @@
 """Names and functions in the modules of one snapshot. Each module is read when it is first asked about."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,7 +11,6 @@ from memscope_mcp.arch.architecture import Architecture
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.formats.demangle import demangle
 from memscope_mcp.formats.pe import PeImage
-from memscope_mcp.formats.unwind import Function
 from memscope_mcp.program.images import Images
 from memscope_mcp.program.names.added import NameSource, added_code_at
 from memscope_mcp.program.names.gathering import Gathering
@@ -69,6 +68,27 @@ class Symbols:
 
     def describe(self, address: int) -> str:
         return self.symbol_at(address) or self.modules.describe(address)
+
+    def describe_all(self, addresses: Iterable[int]) -> Iterator[str]:
+        """Yield `describe` of each address. Neighbours in one function share the work of naming it."""
+        alike, start, name = range(0), 0, ""
+        for address in addresses:
+            if address not in alike:
+                alike, start, name = self._named_stretch(address)
+            yield f"{name}+{hex_address(address - start)}" if address > start else name
+
+    def _named_stretch(self, address: int) -> tuple[range, int, str]:
+        """Return the addresses from this one on that are named after one place, with that place and its name."""
+        module = self.modules.find_by_address(address)
+        if module and not self.added and not self.thunks(module).destinations:
+            with suppress(MemscopeError):
+                table, offset = self.table(module), address - module.base
+                symbol, code = table.preceding(offset), self.images.code_around(module, address)
+                if symbol and code and offset < symbol.offset + symbol.size:
+                    end = module.base + table.next_offset(offset, symbol.offset + symbol.size)
+                    name = _place_text(module.name, table.code_label(symbol), 0)
+                    return range(address, min(end, code.end)), module.base + symbol.offset, name
+        return range(0), address, self.describe(address)
 
     def symbol_at(self, address: int) -> str | None:
         """Return `module!name` or `module!name+0x10`, or None unless a symbol is known to cover `address`."""
@@ -177,22 +197,28 @@ class Symbols:
 
     def boundary_before(self, address: int) -> int | None:
         """Return the last place up to `address` that tables show to lie between two instructions, if it is near."""
+        stretch = self.stretch_around(address)
+        return stretch.start if stretch else None
+
+    def stretch_around(self, address: int) -> range:
+        """Return the addresses from `boundary_before` on that are known to have the same one; none if there is none."""
         if added := added_code_at(self.added, address):
-            return added[1].start
+            return range(added[1].start, address + 1)
         module = self.modules.find_by_address(address)
         if not module or not (code := self.images.code_around(module, address)):
-            return None
+            return range(0)
         offset = address - module.base
         if thunk := self.thunks(module).around(offset):
-            return module.base + thunk
-        function: Function | None = None
-        with suppress(MemscopeError):
+            return range(module.base + thunk, address + 1)
+        try:
             function = self.images.functions(module).preceding(offset)
+        except MemscopeError:
+            function = None
         if function and offset < function.end:
-            return module.base + function.start
+            return range(module.base + function.start, module.base + function.end)
         symbol = self.table(module).preceding(offset)
         known = module.base + max(function.end if function else -1, symbol.offset if symbol else -1)
-        return known if known >= max(code.start, address - LONGEST_WALK) else None
+        return range(known, address + 1) if known >= max(code.start, address - LONGEST_WALK) else range(0)
 
     def _by_decoding(self, module: Module, address: int) -> FunctionRange | None:
         known = self._start_for_decoding(module, address)
