@@ -83,7 +83,7 @@ class MonoLayout:
     def _check_classes(self) -> None:
         if self._view.is_dump and not self._read_some(self._get(self.class_name, self.object_class), 1):
             detail = "This dump lacks the assemblies that Mono had mapped, and with them the names of all classes."
-            hint = "Make one with saveDump, or on Linux first write 0x3f to /proc/PID/coredump_filter."
+            hint = "Put those of the same build beside it, or in MEMSCOPE_SYMBOL_PATH, and attach again."
             raise MemscopeError(Code.UNSUPPORTED_TARGET, detail, hint=hint)
         expected = {
             self.object_class: ("Object", 0, Element.OBJECT),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from memscope_mcp.arch.architecture import Architecture
 from memscope_mcp.backends.dump import thread_copies
+from memscope_mcp.backends.dump.assemblies import add_assemblies
 from memscope_mcp.backends.dump.elf_file import ElfFile, flags_of, lacking_parts, part_of, protection_of
 from memscope_mcp.backends.dump.file import MOST_ROWS, DumpFile, Record, damaged
 from memscope_mcp.backends.dump.processors import arch_of_core
@@ -120,6 +121,8 @@ def load(file: DumpFile, target: DumpTarget) -> None:
     if layout.windows_modules:  # only now is it known which files are theirs
         files = with_windows_contents(target, layout, files)
         layout = Layout(sorted(_mappings(loads, files, vdso)), target)
+    else:
+        add_assemblies(target, file, files)
     refuse_overlaps([Span(module.base, module.end_exclusive) for module in layout.modules], "modules")
     target.describe_memory(layout.regions, rest_is_free=bool(all_notes) or not file.is_cut)
     for thread in threads:
