@@ -1,6 +1,8 @@
 """Instances, reads, writes, freezes and watches beside Mono's real collectors. The program knows what is right."""
 
 import os
+import time
+from pathlib import Path
 
 import pytest
 
@@ -143,6 +145,26 @@ def test_a_static_path_holds_through_collections(server, farm):
     wait_until(lambda: number(farm, "health") == 999)
     assert number(farm, "damaged") == 0
     assert "stopped" not in server.lua("return listFreezes()[1]")
+
+
+def test_a_freeze_of_an_object_that_stays_does_not_stop_the_threads(server, farm):
+    farm.ask("pin")
+    server.lua(f"freezeValue('{HEALTH}', 999)")
+    (idle,) = (task for task in Path(f"/proc/{farm.pid}/task").iterdir() if "SGen" in (task / "comm").read_text())
+
+    def wakings():
+        return (idle / "status").read_text().partition("voluntary_ctxt_switches")[2]
+
+    def is_left_alone():
+        before = wakings()
+        for _ in range(4):
+            time.sleep(0.1)  # the pace of a game's collections, or a slower one
+            farm.ask("collect 0")
+            farm.ask("hurt")
+            wait_until(lambda: number(farm, "health") == 999)
+        return wakings() == before
+
+    wait_until(is_left_alone)
 
 
 def test_a_watch_goes_with_its_object(server, farm):

@@ -1,5 +1,6 @@
 """A freeze in a heap whose collector a plugin knows."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,11 +21,13 @@ from memscope_mcp.program.collectors import (
     steadily,
     while_stopped,
 )
+from memscope_mcp.program.instance_source import Resident
 from memscope_mcp.program.program import Program
 from memscope_mcp.program.trail import Trail, places_on_way
 
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 0.25  # other freezes wait meanwhile
+_SETTLING_SECONDS = 1.0
 
 
 class _Overtaken(Exception):  # noqa: N818 - no error: the turn is taken again
@@ -41,11 +44,13 @@ def is_managed(program: Program, expression: str | int) -> bool:
 
 @dataclass(eq=False)
 class ManagedFreeze(Freeze):
-    """Writes only between collections. While one could come at any moment, it stops the threads for the write."""
+    """Writes only between collections. While its object could leave at any moment, it stops the threads."""
 
     _anchor: Tenancy | None = None  # the object that the expression names by its address, if it does
     _epoch: Epoch | None = None  # in which this turn began; None while the threads are stopped
     _has_begun: bool = False
+    _arrived_at: float = 0.0  # when the expression began to lead to `address`
+    _arrived_in: Epoch | None = None
 
     def locate(self, program: Program) -> int:
         return steadily(program, partial(super().locate, program))
@@ -106,7 +111,9 @@ class ManagedFreeze(Freeze):
         check_managed_write(program, address, wanted, resident)
         if any(rival.contests(address, self) for rival in rivals):
             raise MemscopeError(Code.INVALID_STATE, "A newer freeze leads to the same place.")
-        if resident and resident.may_move_soon and not is_held and epoch is not None:
+        if address != self.address:
+            self._arrived_at, self._arrived_in = time.monotonic(), epoch or epoch_of(program)
+        if resident and not is_held and epoch is not None and self._could_leave(resident):
             return False
         if address != self.address and self.place and isinstance(self.place.lifetime, Tenancy):
             self.place.lifetime.let_go()
@@ -119,6 +126,16 @@ class ManagedFreeze(Freeze):
         if not is_held or not self._has_begun:
             self._keep(writer, address, place)
         return True
+
+    def _could_leave(self, resident: Resident) -> bool:
+        """Return whether a write without a stop might come too late.
+
+        It would do harm only if this thread stood still, between its last check and the write, while a collection took
+        the object away and its place was used again. One that has long stayed, through a collection too, is
+        old or pinned, and seldom leaves.
+        """
+        has_settled = self._epoch != self._arrived_in and time.monotonic() > self._arrived_at + _SETTLING_SECONDS
+        return resident.is_hurried if has_settled else resident.may_move_soon
 
     def _write(self, writer: Writer, address: int, lifetime: Lifetime | Tenancy) -> bytes | None:
         writer.check_writable(address, len(self.data))

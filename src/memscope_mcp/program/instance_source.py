@@ -12,7 +12,8 @@ class Resident(NamedTuple):
     start: int
     size: int
     tenure: Hashable  # differs once another object may have taken its place
-    may_move_soon: bool = False  # so that a freeze must stop the threads to write to it
+    may_move_soon: bool = False  # so that a freeze must stop the threads to write to it, unless it has long stayed
+    is_hurried: bool = False  # whether collections race so that even then its place could be another's in no time
 
 
 class InstanceSource:

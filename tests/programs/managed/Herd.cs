@@ -42,12 +42,21 @@ namespace Farm {
         static volatile bool isChurning, isHurting;
         static int damaged, restored, nextId = 10;
         static Thread churner;
+        static readonly AutoResetEvent pinned = new AutoResetEvent(false);
 
         // On a thread that ends, so that no stack keeps or pins what it has touched.
         static void Apart(Action action) {
             var thread = new Thread(() => action());
             thread.Start();
             thread.Join();
+        }
+
+        // An object that a stack points to stays where it is, even in the nursery.
+        static void Pin() {
+            var leader = Sheep.Leader = new Sheep(LEADER);
+            pinned.Set();
+            Thread.Sleep(-1);
+            GC.KeepAlive(leader);
         }
 
         static void Breed(int count) {
@@ -84,6 +93,7 @@ namespace Farm {
                 case "barns": for (int each = 0; each < 6; each++) barns.Add(new Bale[number + each]); break;
                 case "burn": barns.RemoveAll(barn => barn.Length % 2 == 1); break;
                 case "leader": Sheep.Leader = new Sheep(LEADER); break;
+                case "pin": new Thread(Pin) {IsBackground = true}.Start(); pinned.WaitOne(); break;
                 case "hurt": Sheep.Leader.Hurt(); break;
                 case "health": return Sheep.Leader.health;
                 case "hurting": isHurting = number != 0; break;

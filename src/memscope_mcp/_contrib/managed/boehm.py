@@ -17,6 +17,7 @@ from memscope_mcp._contrib.managed.heap import (
     Heap,
     Numbers,
     Pace,
+    Race,
     bit_is_set,
     blocks_of,
     close_rows_at,
@@ -87,7 +88,7 @@ class Boehm(Heap):
         self._counter = counter
         # Without these, the marks could be those of half a collection.
         self._collecting, self._marking = view.export(module, "GC_collecting"), view.export(module, "GC_mark_state")
-        self._pace = Pace()
+        self._pace, self._race = Pace(), Race()
         self._some_index, self._is_new = self._find_index(module)
         self._seen_indices: dict[int, int] = {}  # the collector never frees one
         self._header = self._new if self._is_new else self._old
@@ -138,6 +139,9 @@ class Boehm(Heap):
 
     def may_move_soon(self, start: int) -> bool:
         return self._pace.is_quick(self._count())
+
+    def is_hurried(self, start: int) -> bool:
+        return self._race.is_on(self._count())
 
     def _is_marked(self, rows: Numbers, numbers: Numbers, offsets: Numbers) -> Numbers:
         if not self._is_new:

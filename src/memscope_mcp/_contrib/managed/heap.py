@@ -12,6 +12,7 @@ from memscope_mcp._contrib.managed.formulas import Read
 Numbers: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 _CALM_SECONDS = 1.0
+_MOST_A_SECOND, _COUNTING_SECONDS = 20, 0.25
 _PAGE = 4096
 
 
@@ -29,6 +30,20 @@ class Pace:
                 self._calm_from = now + _CALM_SECONDS
             self._count, self._changed = count, now
         return now < self._calm_from
+
+
+class Race:
+    """Tells whether collections come many times a second."""
+
+    def __init__(self) -> None:
+        self._count, self._counted_at, self._was_on = 0, 0.0, False
+
+    def is_on(self, count: int) -> bool:
+        now = time.monotonic()
+        is_on = count - self._count > _MOST_A_SECOND * max(now - self._counted_at, _COUNTING_SECONDS)
+        if now >= self._counted_at + _COUNTING_SECONDS:
+            self._count, self._counted_at, self._was_on = count, now, is_on
+        return is_on or self._was_on
 
 
 class Heap(ABC):
@@ -57,6 +72,10 @@ class Heap(ABC):
     @abstractmethod
     def may_move_soon(self, start: int) -> bool:
         """Return whether a collection may be about to move or free the object at an address."""
+
+    @abstractmethod
+    def is_hurried(self, start: int) -> bool:
+        """Return whether the collections that could move or free the object at an address come many times a second."""
 
 
 def rows_at(read: Read, addresses: Iterable[int], size: int) -> Numbers:

@@ -48,7 +48,8 @@ class MonoInstances(InstanceSource):
                 size = self._size_of(found, start)
                 if address >= start + size or not heap.has_object_at(start):
                     return None
-                return Resident(start, size, (start, found.address, heap.tenure(start)), heap.may_move_soon(start))
+                tenure = start, found.address, heap.tenure(start)
+                return Resident(start, size, tenure, heap.may_move_soon(start), heap.is_hurried(start))
         return None
 
     def _size_of(self, found: ManagedClass, start: int) -> int:

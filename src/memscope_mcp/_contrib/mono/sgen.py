@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from memscope_mcp._contrib.managed.accessors import Accessors
-from memscope_mcp._contrib.managed.heap import Heap, Numbers, Pace, bit_is_set, blocks_of, column, rows_at
+from memscope_mcp._contrib.managed.heap import Heap, Numbers, Pace, Race, bit_is_set, blocks_of, column, rows_at
 from memscope_mcp.address import rounded_up
 from memscope_mcp.plugins.runtime import I32, I64, U16, U32, Module, Span, TargetView, Word, layout_of
 
@@ -93,6 +93,7 @@ class SGen(Heap):
         self._block = layout_of(_Block, view.arch)
         self._first_slot = rounded_up(self._block.size + _MARKS_SIZE, 16)
         self._minor, self._major = Pace(), Pace()
+        self._minor_race, self._major_race = Race(), Race()
 
     def epoch(self) -> int | None:
         before = self._counts()
@@ -136,6 +137,12 @@ class SGen(Heap):
         if start in self._nursery:
             return is_busy or sum(end - free for free, end in self._free_spans()) < len(self._nursery) // _LOW_ROOM
         return is_compacting
+
+    def is_hurried(self, start: int) -> bool:
+        counts = self._counts()
+        if start in self._nursery:
+            return self._minor_race.is_on(counts.minor_count + counts.major_count)
+        return self._major_race.is_on(counts.major_count)
 
     def _counts(self) -> _Statistics:
         layout = layout_of(_Statistics)
