@@ -26,6 +26,9 @@ VALUES = {
     "boxes": [5, 2.5, "Red", "text", 0],
     "pair": {"key": 1, "value": "one"},
     "Gold": 250,
+    "seen": ["cave", "inn"],
+    "prices": ["-1234.50", "79228162514264337593543950335", "0.0000001"],
+    "debt": "2.5",
 }
 
 
@@ -131,6 +134,10 @@ def test_an_object_is_read_by_its_own_class(reading):
 )
 def test_an_address_that_leads_nowhere_says_why(reading, address, code, words):
     assert words in refusal(reading, code, address)["detail"]
+
+
+def test_a_class_without_its_namespace_is_offered_whole(reading):
+    assert "Did you mean 'Game.Player'" in reading.lua_failure("UNKNOWN_TYPE", 'getType("mono!Player")')["detail"]
 
 
 def test_a_class_says_how_far_the_runtime_has_come(mono, game):

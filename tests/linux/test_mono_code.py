@@ -68,9 +68,9 @@ def test_a_dump_has_the_same_stacks_and_names(server, fight, tmp_path):
     assert server.lua(f'return getAddress("mono!{PLAYER}Hurt")') == int(fight.ask("hurt"))
 
 
-def test_the_stacks_command_uses_the_plugin(mono_server, fight):
+def test_the_stacks_command_uses_the_plugin(mono, fight):
     command = [sys.executable, "-P", "-m", "memscope_mcp", "stacks", "--pid", str(fight.pid)]
-    printed = subprocess.check_output(command, env=os.environ | {"MEMSCOPE_HOME": str(mono_server.home)}, text=True)
+    printed = subprocess.check_output(command, env=os.environ | {"MEMSCOPE_HOME": str(mono.home)}, text=True)
     assert "mono!System.IO.FileStream::ReadData" in printed
     assert "guessed" not in printed
 

@@ -113,6 +113,38 @@ def test_references_are_not_written(server, farm):
     assert number(farm, "health") == 5
 
 
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_references_and_headers_are_known_by_their_plain_addresses(server, runtime):
+    local = "mono!Game.Player.Local"
+    with Managed(runtime=runtime) as game:
+        server.ok("attach", pid=game.pid)
+        references = (local, "mono!{Game.Single<Game.Item>.Instance}", f"{local}->friend->friend")
+        within = (f"{local}->slots[1].label", f"{local}->boxes[4]", f"{local}->pair.value")
+        headers = (f"[{local}]", f"[{local}]+8", f"[{local}->scores]+0x18", f"[{local}->name]+0x10")
+        for place in references + within + headers:
+            for function in ("writeValue", "freezeValue"):
+                call = f"{function}(getAddress('{place}'), 'int32', 5)"
+                assert "collector must see" in server.lua_failure("WRITE_ERROR", call)["detail"], call
+        for place in ("mono!Game.Player.Spawn.y", f"{local}->slots[1].count", f"{local}->scores[0]", f"{local}->id"):
+            assert (
+                server.lua(f"writeValue(getAddress('{place}'), 'int16', 5) return readValue('{place}', 'int16')") == 5
+            )
+
+
+def test_an_undo_leaves_alone_what_has_taken_an_objects_place(server, farm):
+    farm.ask("leader")
+    farm.ask("collect 0")
+    assert server.lua(f"writeValue('{HEALTH}', 5) return undoChanges().restored") == 1
+    assert number(farm, "health") == 100
+    farm.ask("leader")
+    server.lua(f"writeValue('{HEALTH}', 0)")
+    farm.ask("collect 0")
+    farm.ask("blanks 1000")  # whose bytes are those that were written
+    (conflict,) = server.lua("return undoChanges()")["conflicts"]
+    assert "moved or freed" in conflict["reason"]
+    assert number(farm, "damaged") == 0
+
+
 def test_an_address_that_its_object_has_left_is_not_written(server, farm):
     farm.ask("leader")
     address = server.lua(f"local at = getAddress('{HEALTH}') freezeValue(at, 'int32', 999) return at")
@@ -165,6 +197,9 @@ def test_a_freeze_of_an_object_that_stays_does_not_stop_the_threads(server, farm
         return wakings() == before
 
     wait_until(is_left_alone)
+    farm.ask("collect 0")
+    assert server.lua("return undoChanges()") == {"restored": 1, "conflicts": [], "dropped": 0}
+    assert number(farm, "health") == 100
 
 
 def test_a_watch_goes_with_its_object(server, farm):

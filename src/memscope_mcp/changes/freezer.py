@@ -76,10 +76,9 @@ class Freezer:
                 found.append(freeze)
         return found
 
-    def ending_of(self, change: Change) -> str | None:
-        """Return how the object that a freeze made this change to has ended, if it has."""
-        lifetime = self._lifetimes.get(change.id)
-        return lifetime.ending if lifetime and not lifetime.is_alive() else None
+    def lifetime_of(self, change: Change) -> Lifetime | Tenancy | None:
+        """Return what watches the object that a freeze made this change to."""
+        return self._lifetimes.get(change.id)
 
     def apply_all(self, writer: Writer) -> dict[int, bytes]:
         """Give each freeze one turn, and return the changes that are being kept in place: their masks, by id."""

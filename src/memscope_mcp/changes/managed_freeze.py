@@ -9,7 +9,7 @@ from memscope_mcp.address import hex_address
 from memscope_mcp.changes.change import with_bits
 from memscope_mcp.changes.freeze import PLACES_KEPT, Freeze, Place
 from memscope_mcp.changes.lifetime import Lifetime
-from memscope_mcp.changes.managed_writes import check_managed_write, refuse_reference
+from memscope_mcp.changes.managed_writes import check_managed_write, refuse_reference, refuse_reserved
 from memscope_mcp.changes.writer import Writer
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.program.collectors import (
@@ -39,7 +39,11 @@ def is_managed(program: Program, expression: str | int) -> bool:
     if not program.instance_sources:
         return False
     refuse_reference(program, expression)
-    return any(can_move(program, place) or resident_at(program, place) for place in places_on_way(program, expression))
+    places = places_on_way(program, expression)
+    if any(can_move(program, place) or resident_at(program, place) for place in places):
+        return True
+    refuse_reserved(program, places[-1], 1, None)
+    return False
 
 
 @dataclass(eq=False)
@@ -51,6 +55,7 @@ class ManagedFreeze(Freeze):
     _has_begun: bool = False
     _arrived_at: float = 0.0  # when the expression began to lead to `address`
     _arrived_in: Epoch | None = None
+    _visited_in: Epoch | None = None  # when its place's tenancy was last renewed
 
     def locate(self, program: Program) -> int:
         return steadily(program, partial(super().locate, program))
@@ -105,7 +110,7 @@ class ManagedFreeze(Freeze):
         wanted = with_bits(present, self.data, self.mask)
         is_held = present == wanted
         self._check_epoch(program)
-        if is_held and self._has_begun and address == self.address:
+        if is_held and self._has_begun and (address, epoch) == (self.address, self._visited_in):
             return True
         resident = resident_at(program, address)
         check_managed_write(program, address, wanted, resident)
@@ -118,9 +123,11 @@ class ManagedFreeze(Freeze):
         if address != self.address and self.place and isinstance(self.place.lifetime, Tenancy):
             self.place.lifetime.let_go()
         place = self.places.pop(address, None)
-        if not place or not place.lifetime.is_alive():
+        if place and address == self.address:  # the object has stayed, so one record in the journal serves on
+            place.lifetime = Tenancy(program, address, resident)
+        elif not place or not place.lifetime.is_alive():
             place = Place(Tenancy(program, address, resident))
-        self.address, self.places[address] = address, place
+        self.address, self.places[address], self._visited_in = address, place, epoch
         if len(self.places) > PLACES_KEPT:
             del self.places[next(iter(self.places))]
         if not is_held or not self._has_begun:

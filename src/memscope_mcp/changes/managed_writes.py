@@ -9,6 +9,7 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.program.collectors import (
     StopThreads,
     can_move,
+    is_reserved,
     left_behind,
     resident_at,
     steadily,
@@ -52,6 +53,15 @@ def refuse_reference(program: Program, expression: str | int) -> None:
         raise reference_refused()
 
 
+def refuse_reserved(program: Program, address: int, size: int, resident: Resident | None) -> None:
+    if size and is_reserved(program, address, size, resident):
+        detail = (
+            "This would change a reference to a managed object, or an object's class, lock or length. The garbage "
+            "collector must see each such write, or it may damage the heap. Nothing was written."
+        )
+        raise MemscopeError(Code.WRITE_ERROR, detail, hint="dissect shows which bytes are numbers.")
+
+
 def _is_mended(program: Program, expression: str) -> bool:
     """Return whether a path that was broken leads somewhere by now. If not, the write says why in its own words."""
     with suppress(MemscopeError):
@@ -60,14 +70,16 @@ def _is_mended(program: Program, expression: str) -> bool:
 
 
 def check_managed_write(program: Program, address: int, data: bytes, resident: Resident | None) -> None:
-    """Refuse a write to where an object no longer is, past an object's end, or over one of its references."""
+    """Refuse a write to where an object no longer is, past an object's end, or over a reference or a header."""
     if not resident:
         if can_move(program, address):
             raise left_behind(address)
+        refuse_reserved(program, address, len(data), None)
         return
     if address + len(data) > resident.start + resident.size:
         detail = f"The write would run past the end of the managed object at {hex_address(resident.start)}."
         raise MemscopeError(Code.WRITE_ERROR, f"{detail} Nothing was written.")
+    refuse_reserved(program, address, len(data), resident)
     pointer = program.arch.pointer
     first = address - address % pointer.size
     old = program.read(first, rounded_up(address + len(data), pointer.size) - first)

@@ -1,16 +1,17 @@
 """Puts back what journalled writes replaced."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from memscope_mcp.changes.change import Change, with_bits
-from memscope_mcp.changes.journal import Journal
-from memscope_mcp.changes.lifetime import FREED
+from memscope_mcp.changes.lifetime import FREED, Lifetime
 from memscope_mcp.changes.origin import origin_of
+from memscope_mcp.changes.writer import Writer
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.heaps.finder import BlockFinder
+from memscope_mcp.program.collectors import LEFT, Tenancy, can_move, while_stopped
 from memscope_mcp.program.pages import describe_page
-from memscope_mcp.program.program import Program
 from memscope_mcp.target.memory import PAGE_SIZE, read_prefix
 
 
@@ -22,7 +23,7 @@ class Conflict(NamedTuple):
 
 class Undo:
     """`guard` raises for a place that must not be written now, and `restore` writes a change's old bytes.
-    `ending_of` says how the object of a change is known to have ended.
+    `lifetime_of` gives what watches the object of a freeze's change.
 
     A change leaves the journal once it is undone, or once the target has rewritten or freed its place. Others can be
     retried.
@@ -30,20 +31,20 @@ class Undo:
 
     def __init__(
         self,
-        program: Program,
-        journal: Journal,
+        writer: Writer,
         guard: Callable[[Change], None],
         restore: Callable[[Change], None],
-        ending_of: Callable[[Change], str | None],
+        lifetime_of: Callable[[Change], Lifetime | Tenancy | None],
     ) -> None:
         self.restored = 0
         self.conflicts: list[Conflict] = []
-        self._program = program
-        self._journal = journal
+        self._writer = writer
+        self._program = writer.program
+        self._journal = writer.journal
         self._guard = guard
         self._restore = restore
-        self._ending_of = ending_of
-        self._blocks = BlockFinder(program)
+        self._lifetime_of = lifetime_of
+        self._blocks = BlockFinder(writer.program)
         self._rewritten: dict[int, dict[tuple[int, int], Change]] = {}  # by page
 
     def run(self, changes: Sequence[Change], frozen: Mapping[int, bytes], check: Callable[[], None]) -> None:
@@ -65,14 +66,26 @@ class Undo:
         if self._journal.touched_since(change.id, change.address, len(change.new)):
             raise MemscopeError(Code.INVALID_STATE, "A later change to this place must be undone first.")
         self._guard(change)
-        if reason := self._reason_to_leave(change, now):
+        attempt = partial(self._try_to_restore, change, now)
+        is_movable = can_move(self._program, change.address) and not self._ending_of(change)
+        if reason := while_stopped(self._program, self._writer.stop_threads, attempt) if is_movable else attempt():
             self.conflicts.append(Conflict(change, now, reason))
             for page in _pages(change):
                 self._rewritten.setdefault(page, {})[change.address, len(change.new)] = change
         else:
-            self._restore(change)
             self.restored += 1
         self._journal.forget(change)
+
+    def _try_to_restore(self, change: Change, now: bytes) -> str | None:
+        if not (reason := self._reason_to_leave(change, now)):
+            self._restore(change)
+        return reason
+
+    def _ending_of(self, change: Change) -> str | None:
+        """Return how a change's object has ended. Where objects move, one that nobody has watched counts as gone."""
+        if lifetime := self._lifetime_of(change) or self._writer.tenancies.get(change.id):
+            return None if lifetime.is_alive() else lifetime.ending
+        return LEFT if can_move(self._program, change.address) else None
 
     def _reason_to_leave(self, change: Change, now: bytes) -> str | None:
         """Return why the old bytes must not be put back, or None if they may."""

@@ -1,7 +1,9 @@
 """Makes the writes that a user asks for, and keeps each in the journal."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.changes.change import Kind
@@ -14,6 +16,11 @@ from memscope_mcp.target.control import Control, Libraries, StoppedThread
 from memscope_mcp.target.memory import PAGE_SIZE, MemoryType, Region, read_prefix
 from memscope_mcp.target.spans import Span
 
+if TYPE_CHECKING:
+    from memscope_mcp.program.collectors import Tenancy
+
+_TENANCIES_KEPT = 1 << 16
+
 
 class Writer:
     """A job that changes a program's own memory takes this. A dump and a read-only server have none."""
@@ -21,6 +28,7 @@ class Writer:
     def __init__(self, program: Program, control: Control, journal: Journal, libraries: Libraries) -> None:
         self.program = program
         self.journal = journal
+        self.tenancies: OrderedDict[int, Tenancy] = OrderedDict()  # of the managed objects written to, by change
         self._memory = program.memory
         self._control = control
         self._libraries = libraries
@@ -35,17 +43,24 @@ class Writer:
         """
         write = self._control.overwrite if forced else self._control.write
         regions = self.check_writable(address, len(data), code_too=code_too, forced=forced)
+        tenancy = None
         if self.program.instance_sources:
             from memscope_mcp.changes.managed_writes import check_managed_write
-            from memscope_mcp.program.collectors import resident_at
+            from memscope_mcp.program.collectors import Tenancy, resident_at
 
-            check_managed_write(self.program, address, data, resident_at(self.program, address))
+            resident = resident_at(self.program, address)
+            check_managed_write(self.program, address, data, resident)
+            tenancy = Tenancy(self.program, address, resident) if resident else None
         with self.journal.writing:
             old = read_prefix(self._memory, address, len(data))
             change = None
             if kind and data:
                 origin = origin_of(self.program, address) if regions[0].type is MemoryType.IMAGE else None
                 change = self.journal.record(kind, address, old, data, origin)
+                if tenancy:
+                    self.tenancies[change.id] = tenancy
+                    if len(self.tenancies) > _TENANCIES_KEPT:
+                        self.tenancies.popitem(last=False)
             # Region by region: Windows decides from the first page whether to lift a protection for the whole call.
             for region in regions:
                 part = data[region.start - address : region.end - address]

@@ -64,7 +64,7 @@ class Changes(Functions):
             changes = _chosen(journal, id)
             freezer.remove(freezer.freezes if id is None else freezer.behind(changes))
             guard, restore = partial(self._refuse_hooked, program), partial(_restore, writer)
-            undo = Undo(program, journal, guard, restore, freezer.ending_of)
+            undo = Undo(writer, guard, restore, freezer.lifetime_of)
             undo.run(changes, frozen, self.engine.run.check)
             conflicts = [
                 {**_row(program, change), "now": byte_string(now[:_BYTES_SHOWN]), "reason": reason}

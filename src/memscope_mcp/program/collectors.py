@@ -15,6 +15,7 @@ _Result = TypeVar("_Result")
 Epoch = tuple[int, ...]
 StopThreads = Callable[[], AbstractContextManager[object]]
 
+LEFT = "a collection may have moved or freed its object"
 PATIENCE_SECONDS = 3.0
 _PAUSE_SECONDS = 0.0002
 _TRIES_UNSTOPPED = 4
@@ -48,6 +49,15 @@ def resident_at(program: Program, address: int) -> Resident | None:
             if resident := source.object_around(address):
                 return resident
     return None
+
+
+def is_reserved(program: Program, address: int, size: int, resident: Resident | None) -> bool:
+    """Return whether a plugin knows that only its runtime may write some of these bytes."""
+    for source in list(program.instance_sources.values()):
+        with suppress(MemscopeError):
+            if source.is_reserved(address, size, resident):
+                return True
+    return False
 
 
 def left_behind(address: int) -> MemscopeError:
@@ -137,7 +147,7 @@ class Tenancy:
             resident = resident_at(self._program, self.address)
             is_out_of_sight = self._left_in is not None and self._left_in != epoch_of(self._program)
             if is_out_of_sight or (resident and resident.tenure) != self._tenure:
-                self.ending = "a collection may have moved or freed its object"
+                self.ending = LEFT
         return not self.ending
 
     def has_successor(self) -> bool:

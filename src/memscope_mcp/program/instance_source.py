@@ -48,3 +48,10 @@ class InstanceSource:
     def object_around(self, address: int) -> Resident | None:
         """Return the live object that an address lies in."""
         return None
+
+    def is_reserved(self, address: int, size: int, resident: Resident | None) -> bool:
+        """Return whether only the runtime may write some of these bytes, as of a reference or an object's header.
+
+        `resident` is the object around the address, if there is one.
+        """
+        return False

@@ -42,6 +42,9 @@ namespace Game {
         public Dictionary<byte, Point> marks = new Dictionary<byte, Point> { { 3, new Point { x = 8, y = 9 } } };
         public object[] boxes = { 5, 2.5, Team.Red, "text", null };
         public KeyValuePair<int, string> pair = new KeyValuePair<int, string>(1, "one");
+        public HashSet<string> seen = new HashSet<string> { "cave", "gone", "inn" };
+        public decimal[] prices = { -1234.50m, decimal.MaxValue, 0.0000001m };
+        public object debt = 2.5m;
         public int Gold { get; set; } = 250;
 
         [MethodImpl(MethodImplOptions.NoInlining)]
@@ -65,6 +68,7 @@ namespace Game {
         static void Main() {
             Player.Local = new Player { friend = new Player { health = 55, name = "Bob" } };
             Player.Local.ammo.Remove("gone");
+            Player.Local.seen.Remove("gone");
             Player.Turn = Entity.Count = Player.Stats.Best - 39;
             Single<Item>.Instance = new Sword { damage = 99 };
             Twin.Value++;

@@ -39,6 +39,7 @@ namespace Farm {
         static readonly List<Sheep> herd = new List<Sheep>();
         static readonly List<WeakReference> known = new List<WeakReference>();
         static readonly List<Bale[]> barns = new List<Bale[]>();
+        static readonly List<byte[]> blanks = new List<byte[]>();
         static volatile bool isChurning, isHurting;
         static int damaged, restored, nextId = 10;
         static Thread churner;
@@ -91,6 +92,7 @@ namespace Farm {
                 case "breed": Breed(number); break;
                 case "cull": herd.RemoveAll(sheep => sheep.id % number != 0); break;
                 case "barns": for (int each = 0; each < 6; each++) barns.Add(new Bale[number + each]); break;
+                case "blanks": while (number-- > 0) blanks.Add(new byte[200]); break;
                 case "burn": barns.RemoveAll(barn => barn.Length % 2 == 1); break;
                 case "leader": Sheep.Leader = new Sheep(LEADER); break;
                 case "pin": new Thread(Pin) {IsBackground = true}.Start(); pinned.WaitOne(); break;
@@ -98,7 +100,7 @@ namespace Farm {
                 case "health": return Sheep.Leader.health;
                 case "hurting": isHurting = number != 0; break;
                 case "restored": return restored;
-                case "damaged": return damaged + herd.Count(sheep => !sheep.IsWhole);
+                case "damaged": return damaged + herd.Count(sheep => !sheep.IsWhole) + blanks.Count(blank => blank.Max() > 0);
                 case "collections": return GC.CollectionCount(number);
                 case "count": return known.Count(weak => weak.IsAlive);
                 case "sum": return known.Select(weak => (Sheep)weak.Target).Sum(sheep => sheep == null ? 0L : sheep.id);

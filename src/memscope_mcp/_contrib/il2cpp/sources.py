@@ -5,6 +5,7 @@ from typing import Any
 
 from memscope_mcp._contrib.il2cpp.runtime import Il2Cpp
 from memscope_mcp._contrib.managed.classes import Element
+from memscope_mcp._contrib.managed.reserved import is_reserved_in_object
 from memscope_mcp._contrib.managed.source import ManagedTypes
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.plugins.runtime import InstanceSource, NamedCode, NameSource, Resident, Span
@@ -77,3 +78,9 @@ class Instances(InstanceSource):
         if not slot or not (found := self._runtime.class_of_object(slot.start)):
             return None
         return Resident(slot.start, slot.end - slot.start, (slot.start, found.address))
+
+    def is_reserved(self, address: int, size: int, resident: Resident | None) -> bool:
+        if not resident or not (found := self._runtime.class_of_object(resident.start)):
+            return False
+        offset = address - resident.start
+        return is_reserved_in_object(self._types, found, range(offset, offset + size))

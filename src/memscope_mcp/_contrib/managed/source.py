@@ -227,7 +227,7 @@ class ManagedTypes(TypeSource):
         if found.is_value and not boxed:
             header = 2 * self.runtime.pointer_size
             body = partial(self._body, found, header)
-            return Structure(found.name, "struct", size - header, body, found.assembly)
+            return Structure(found.name, "struct", size - header, body, found.assembly, self.views.view_of_value(found))
         body, elements = partial(self._body, found, 0), partial(self.views.elements, found)
         return Structure(found.name, "class", size, body, found.assembly, self.views.view_of(found), elements)
 

@@ -1,6 +1,8 @@
-"""Shows strings, arrays, lists, dictionaries and boxed values as what they hold. Fields are found by name."""
+"""Shows strings, arrays, lists, sets, dictionaries, decimals and boxes as what they hold. Fields are found by name."""
 
+import struct
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
 _LIST = "System.Collections.Generic.List<"
 _DICTIONARY = "System.Collections.Generic.Dictionary<"
+_SET = "System.Collections.Generic.HashSet<"
 _FREE_BELOW = -1  # since .NET Core 3, an entry whose `next` is less is free
 
 
@@ -32,13 +35,19 @@ class Views:
             return partial(self._list, found)
         if _is_instance(found.name, _DICTIONARY):
             return self._dictionary
+        if _is_instance(found.name, _SET):
+            return self._set
         return partial(self._boxed, found) if found.is_value else None
+
+    def view_of_value(self, found: ManagedClass) -> View | None:
+        """Like `view_of`, for a value type that is not boxed."""
+        return _decimal if (found.name, found.assembly) == ("System.Decimal", "mscorlib") else None
 
     def reference(self, declared: Signature, reader: ObjectReader, pointer: Object) -> Any:
         """Show a reference. It takes no depth to follow one to a string or a box, or one declared as a collection."""
         address = reader.number(pointer)
         is_collection = declared.element in (Element.ARRAY, Element.SZARRAY) or _is_instance(
-            declared.name, _LIST, _DICTIONARY
+            declared.name, _LIST, _DICTIONARY, _SET
         )
         is_value = is_collection or declared.element == Element.STRING
         if not address or not (is_value or pointer.depth or declared.element == Element.OBJECT):
@@ -48,7 +57,7 @@ class Views:
             if not is_value and not pointer.depth:
                 return reader.address(address)
             raise _damaged(f"The {declared.name} at 0x{address:X}", "no object starts there")
-        is_plain_box = found.is_value and (found.is_enum or found.element in KEYWORDS)
+        is_plain_box = found.is_value and (found.is_enum or found.element in KEYWORDS or self.view_of_value(found))
         if found.element == Element.STRING or is_plain_box or (is_collection and self.view_of(found)):
             return reader.value(Object(shown, address, depth=pointer.depth))
         return reader.follow_to_object(shown, address, pointer.depth)
@@ -130,11 +139,19 @@ class Views:
             if reader.number(reader.field(link, "HashCode")) < 0
         ]
 
+    def _set(self, reader: ObjectReader, whole: Object) -> Any:
+        assert isinstance(whole.type, Structure)
+        if not any(member.name in ("_slots", "m_slots") for member in whole.type.body.members):
+            return reader.fields(whole)
+        slots = self._slots(reader, whole, ("_slots", "m_slots"), ("_lastIndex", "m_lastIndex"))
+        used = (slot for slot in slots if reader.number(reader.field(slot, "hashCode")) >= 0)
+        return [reader.value(reader.field(slot, "value")) for slot in used]
+
     def _slots(self, reader: ObjectReader, whole: Object, array: Sequence[str], count: Sequence[str]) -> list[Object]:
-        """Return the first elements of one of a dictionary's arrays, from one read."""
+        """Return the first elements of an array of a dictionary or a set, from one read."""
         if not (length := reader.number(self._field(reader, whole, *count))):
             return []
-        run = self._first(reader, reader.number(self._field(reader, whole, *array)), length, "Dictionary")
+        run = self._first(reader, reader.number(self._field(reader, whole, *array)), length, "collection")
         reader.check_count(length)
         size = size_of(run.type)
         data = reader.read(run.address, size * length)
@@ -165,6 +182,12 @@ class Views:
 def _is_instance(name: str, *definitions: str) -> bool:
     """The name of a class within a collection, such as `List<int>.Enumerator`, begins alike."""
     return name.startswith(definitions) and name.endswith(">")
+
+
+def _decimal(reader: ObjectReader, whole: Object) -> str:
+    """Return it as text, since a float would round it."""
+    flags, high, low = struct.unpack("<IIQ", reader.bytes_of(whole))
+    return f"{Decimal((flags >> 31, tuple(map(int, str(high << 64 | low))), -(flags >> 16 & 0xFF))):f}"
 
 
 def _place(whole: Object) -> int:

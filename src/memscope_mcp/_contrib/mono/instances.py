@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from memscope_mcp._contrib.managed.classes import Element, ManagedClass
+from memscope_mcp._contrib.managed.reserved import is_reserved_in_object, is_reserved_in_statics
 from memscope_mcp._contrib.managed.search import Search
 from memscope_mcp._contrib.managed.source import ManagedTypes
 from memscope_mcp._contrib.mono.runtime import MonoRuntime
@@ -51,6 +52,15 @@ class MonoInstances(InstanceSource):
                 tenure = start, found.address, heap.tenure(start)
                 return Resident(start, size, tenure, heap.may_move_soon(start), heap.is_hurried(start))
         return None
+
+    def is_reserved(self, address: int, size: int, resident: Resident | None) -> bool:
+        if not resident:
+            return any(
+                is_reserved_in_statics(self._types, found, range(address - start, address - start + size))
+                for start, found in self._runtime.statics_near(range(address, address + size))
+            )
+        found, offset = self._runtime.class_of_object(resident.start), address - resident.start
+        return found is not None and is_reserved_in_object(self._types, found, range(offset, offset + size))
 
     def _size_of(self, found: ManagedClass, start: int) -> int:
         word = self._view.pointer_size

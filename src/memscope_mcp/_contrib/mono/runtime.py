@@ -10,6 +10,7 @@ from memscope_mcp._contrib.mono.classes import Classes
 from memscope_mcp._contrib.mono.layout import MonoLayout
 from memscope_mcp._contrib.mono.loaded import Census, Loaded, damaged
 from memscope_mcp._contrib.mono.pages import Pages
+from memscope_mcp._contrib.mono.statics import StaticPlaces
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.plugins.runtime import Module, TargetView
 
@@ -127,6 +128,10 @@ class MonoRuntime(Runtime):
                 places[number] = known.layout.static_data.value(read, [vtable])
         return places
 
+    def statics_near(self, addresses: range) -> list[tuple[int, ManagedClass]]:
+        with self._lock:
+            return self.current().statics.near(addresses) if self.is_ready() else []
+
     def unlisted_class(self, name: str) -> ManagedClass | None:
         return self.current().classes.by_name.get(name)
 
@@ -145,6 +150,7 @@ class Known:
         self.census = Census({}, {})
         self.listed: list[ManagedClass] = []
         self.by_vtable: dict[int, ManagedClass] = {}
+        self.statics = StaticPlaces(view, layout, self.by_vtable)
         self.good_until = 0.0
         self._view = view
         self._defined: dict[int, list[int]] = {}  # by image

@@ -100,7 +100,8 @@ class Lookup:
             detail = f"There is no type {shown}.{near} {BUILTIN_NAMES}{self._damage(name)}"
             return MemscopeError(Code.UNKNOWN_TYPE, detail, hint=hint)
         label = self._catalog.label_of(module)
-        if failures := self._catalog.failures_in(module):
+        is_plugins = label in self._catalog.added and names  # then a module of that name is not what is meant
+        if not is_plugins and (failures := self._catalog.failures_in(module)):
             causes = " ".join(dict.fromkeys(failure.detail for failure in failures))
             return MemscopeError(Code.UNKNOWN_TYPE, f"{label} has no type {shown}. {causes}", **failures[0].extra)
         if not names:
@@ -157,7 +158,8 @@ def _only(found: list[Named], name: str) -> Named | None:
 def _nearest(name: str, names: set[str]) -> str:
     """Offer the types that have this name within a namespace or as a template, or else those spelt most alike."""
     wanted = name.casefold()
-    within = [other for other in names if f"::{other.partition('<')[0].casefold()}".endswith(f"::{wanted}")]
+    endings = f"::{wanted}", f".{wanted}"
+    within = [other for other in names if f"::{other.partition('<')[0].casefold()}".endswith(endings)]
     if name.endswith(">"):  # debug information also spells out the arguments that have defaults
         start = name.replace(" ", "")[:-1] + ","
         within = [other for other in names if other.replace(" ", "").startswith(start) and other.endswith(">")]
