@@ -30,6 +30,7 @@ _ICED_NAMES = {
 _MEMORY = re.compile(r"(?:(byte|word|dword|qword|xword) )?(?:(fs|gs):)?\[(.+)\]")
 _NAME = re.compile(r"[a-z_]\w*")
 _EITHER_WIDTH = ("xax", "xcx", "xdx", "xbx", "xsp", "xbp", "xsi", "xdi")  # in the order of `Architecture.registers`
+_ANYWHERE = 1 << 62  # so far from both ends that no distance leads past them
 
 _AddressOf = Callable[[str], int]
 
@@ -37,6 +38,15 @@ _AddressOf = Callable[[str], int]
 class Assembled(NamedTuple):
     code: bytes
     labels: dict[str, int]
+
+
+class _Piece(NamedTuple):
+    """A label; or a line that names labels, with its code while they are at zero; or else the code of many lines."""
+
+    line: str = ""
+    code: bytes = b""
+    names: tuple[str, ...] = ()
+    alignment: int = 1
 
 
 class _Operand(NamedTuple):
@@ -52,27 +62,44 @@ def assemble(source: str, origin: int, symbols: Mapping[str, int] | None = None,
     `symbols` are further labels. In 64-bit code they must lie within 2 GiB.
     """
     labels = dict(symbols or {})
-    lines: list[tuple[int, str]] = []
+    parts: list[bytes] = []
+    open_lines: list[tuple[int, int, _Piece]] = []  # those that name labels, with their index and their address
     position = origin
+    for piece in _pieces(source, arch):
+        if piece.line.endswith(":"):
+            if piece.line[:-1] in labels:
+                raise ValueError(f"the label {piece.line} is defined twice")
+            labels[piece.line[:-1]] = position
+            continue
+        if piece.names:
+            open_lines.append((len(parts), position, piece))
+        parts.append(b"\xcc" * (-position % piece.alignment) + piece.code)
+        position += len(parts[-1])
+    for index, address, piece in open_lines:
+        # Where only distances count, a line's code serves at every origin.
+        shift = _ANYWHERE - address if arch.has_relative_operands else 0
+        shifted = tuple((name, labels[name] + shift) for name in piece.names)
+        parts[index] = _placed(piece.line, address + shift, shifted, arch)
+    return Assembled(b"".join(parts), labels)
+
+
+@lru_cache(64)
+def _pieces(source: str, arch: Architecture) -> tuple[_Piece, ...]:
+    """Return what the source is made of, wherever it is to lie. Many hooks have the same one."""
+    pieces = [_Piece()]
     for raw in source.splitlines():
         line = " ".join(raw.partition(";")[0].split())
         if line.endswith(":"):
-            if line[:-1] in labels:
-                raise ValueError(f"the label {line} is defined twice")
-            labels[line[:-1]] = position
+            pieces += (_Piece(line), _Piece())
+        elif line.startswith("align "):
+            pieces.append(_Piece(alignment=int(line.removeprefix("align "))))
         elif line:
-            if line.startswith("align "):
-                line = "db " + "cc" * (-position % int(line.removeprefix("align ")))
-            lines.append((position, line))
-            template, _ = _template(line, arch)
-            position += len(template)
-    parts = []
-    for address, line in lines:
-        code, names = _template(line, arch)
-        if names:
-            code = _placed(line, address, tuple((name, labels[name]) for name in names), arch)
-        parts.append(code)
-    return Assembled(b"".join(parts), labels)
+            code, names = _template(line, arch)
+            if names:
+                pieces += (_Piece(line, code, names), _Piece())
+            else:
+                pieces[-1] = pieces[-1]._replace(code=pieces[-1].code + code)
+    return tuple(pieces)
 
 
 @lru_cache(4096)
@@ -183,6 +210,7 @@ def _memory(terms: str, segment: Any, address_of: _AddressOf, arch: Architecture
     return iced.MemoryOperand(base, index, scale, displacement, shortest if base else arch.pointer_size, False, segment)
 
 
+@lru_cache(1024)
 def _register(name: str, arch: Architecture) -> Any:
     """Return iced's number for a register, or its NONE for any other word."""
     if name in _EITHER_WIDTH:

@@ -95,14 +95,17 @@ def reachable(read: ReadCode, entry: int, within: range, arch: Architecture) -> 
     """Yield the instructions in `within` that direct jumps reach from `entry`, up to a limit."""
     seen: set[int] = set()
     starts = [entry]
+    plain, halt = iced.FlowControl.NEXT, iced.Mnemonic.HLT
     while starts and len(seen) < _WALK_LIMIT:
         if (start := starts.pop()) in seen or start not in within:
             continue
         for instruction in decode(read, start, arch):
-            if instruction.ip in seen or instruction.ip not in within or len(seen) >= _WALK_LIMIT:
+            if (place := instruction.ip) in seen or place not in within or len(seen) >= _WALK_LIMIT:
                 break
-            seen.add(instruction.ip)
+            seen.add(place)
             yield instruction
+            if instruction.flow_control == plain and instruction.mnemonic != halt:  # as most are
+                continue
             if (target := branch_target(instruction)) is not None and not instruction.is_call_near:
                 starts.append(target)
             if ends_flow(instruction):
