@@ -4,7 +4,7 @@ import statistics
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import peers
+from benchmarks import peers, traces
 from benchmarks.report import Report, at_most, duration, expect, interleaved, lead, seconds
 from tests.support.child import Child
 from tests.support.client import Server
@@ -95,6 +95,7 @@ def measure(report: Report, home: Path) -> None:
         report.row("Draining the ring into Lua", f"{DRAINED / drain:,.0f} entries/s", *leads)
         calls, *theirs = interleaved(7, *(tool.native_calls for tool in servers))
         report.row("A native call", duration(calls / NATIVE_CALLS), *(lead("0.4.0", peer / calls) for peer in theirs))
+    traces.measure(report, home)
 
 
 def _measure_rejected(report: Report, ours: Hooked) -> None:

@@ -9,7 +9,7 @@ from memscope_mcp.backends.linux import procfs
 from memscope_mcp.backends.linux.maps import parse_maps
 from memscope_mcp.backends.linux.tracer.client import Tracer
 from memscope_mcp.backends.linux.tracer.messages import WAY_BACK, Errand
-from tests.support.child import PROGRAMS, Child
+from tests.support.child import PAGE, PROGRAMS, Child
 from tests.support.errors import error_of
 from tests.support.marks import needs_x64
 from tests.support.raw import RawServer
@@ -282,3 +282,16 @@ def test_a_borrowed_thread_finds_its_own_way_back(work, child, command):
         with pytest.raises(BrokenPipeError):
             tracer.run_errand(child.pid, Errand(labels["entry"], labels["end"], kill))
     assert (child.answer(), child.peek(labels["data"], 1)) == ("1", b"\1")
+
+
+def test_a_write_that_the_system_refuses_takes_the_earlier_jumps_of_a_list_out_again(server, child):
+    work = Workloads(child)
+    first = work.code("first:\nmov eax, 7\nret")["first"]
+    code = child.peek(first, 16)
+    shared = server.lua(f"return executeCode('libc.so.6!mmap', 0, {PAGE}, 3, 0x21, -1, 0)")  # shared and anonymous
+    child.poke(shared, code)
+    child.protect(shared, "rx")
+    server.lua_failure("WRITE_ERROR", f"traceFunction({{{first}, {shared}}})")
+    assert (server.lua("return #listHooks()"), child.peek(first, 16), child.peek(shared, 16)) == (0, code, code)
+    trace = server.lua(f"return traceFunction({{{first}}})")
+    assert (work.run(first), [row["result"] for row in events(server, trace)]) == (7, [7])

@@ -223,3 +223,11 @@ def test_hook_code_that_a_tool_has_patched_is_not_used_again(server, work, child
     child.poke(entry, b"\x31\xc0\xc3")  # xor eax, eax; ret
     server.lua(f"unhookFunction({work['identity']}) {hook}")
     assert work.run("identity", 5) == 5
+
+
+def test_no_function_of_a_list_is_patched_if_a_library_goes_just_before_the_stop(pausing_server, swapper, work, child):
+    code = child.peek(work["identity"], 16)
+    reply = swapper.swap_just_before_the_stop(f"traceFunction({{{work['identity']}, {swapper.function}}})")
+    assert "TARGET_CHANGED" in reply["warnings"]["reasons"][0]
+    assert (child.peek(work["identity"], 16), swapper.code_now()) == (code, swapper.code)
+    assert pausing_server.lua("return #listHooks()") == 0

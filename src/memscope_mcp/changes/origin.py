@@ -28,14 +28,14 @@ def origin_of(program: Program, address: int) -> Origin | None:
     return Origin(module.name, 0 if is_in_headers else zlib.crc32(build))
 
 
-def occupant_now(program: Program, address: int) -> Occupant:
-    """Ask the target afresh. A module that is only partly mapped is not listed."""
-    return _occupant(program.loaded.unremembered(), address)
+def occupant_now(program: Program, address: int, fresh: Images | None = None) -> Occupant:
+    """Ask the target afresh, unless `fresh` has its answer. A module that is only partly mapped is not listed."""
+    return _occupant(fresh or program.loaded.unremembered(), address)
 
 
-def checked_occupant(program: Program, address: int) -> Occupant:
+def checked_occupant(program: Program, address: int, fresh: Images | None = None) -> Occupant:
     """Like `occupant_now`, but raise `TARGET_CHANGED` if the address may stem from a module that has gone since."""
-    now, listed = occupant_now(program, address), _occupant(program.loaded.last_seen().images, address)
+    now, listed = occupant_now(program, address, fresh), _occupant(program.loaded.last_seen().images, address)
     if listed.module and listed != now:
         program.loaded.expect_changes()
         program.loaded.current()  # so that the next try goes by what is there now
@@ -43,9 +43,9 @@ def checked_occupant(program: Program, address: int) -> Occupant:
     return now
 
 
-def check_still(program: Program, address: int, occupant: Occupant) -> None:
+def check_still(program: Program, address: int, occupant: Occupant, fresh: Images | None = None) -> None:
     """Raise `TARGET_CHANGED` unless the address still has this occupant. That holds while threads are stopped."""
-    if (now := occupant_now(program, address)) != occupant:
+    if (now := occupant_now(program, address, fresh)) != occupant:
         raise _replaced(address, occupant, now)
 
 

@@ -2,11 +2,23 @@
 
 from typing import TYPE_CHECKING, Any
 
-from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.errors import Code, MemscopeError, quoted, shortened
 from memscope_mcp.functions.checks import option_fields
 from memscope_mcp.functions.events import CALL_EXAMPLE, MOST_WAIT_MS, EventFunctions, capped_limit
 from memscope_mcp.lua.declaration import Fails, lua_function
-from memscope_mcp.lua.parameters import Address, ExactOptions, Integer, Options, Place, Text, located
+from memscope_mcp.lua.parameters import (
+    Address,
+    ExactOptions,
+    Integer,
+    Options,
+    Place,
+    Places,
+    Text,
+    Value,
+    argument,
+    located,
+)
+from memscope_mcp.lua.state import type_name
 from memscope_mcp.program.program import Program
 from memscope_mcp.tracing.event_stacks.sizes import MOST_CALLERS
 from memscope_mcp.values.types import Scalar, scalar
@@ -14,14 +26,18 @@ from memscope_mcp.values.types import Scalar, scalar
 if TYPE_CHECKING:
     from memscope_mcp.tracing.arguments import TracedType
     from memscope_mcp.tracing.following import Following
+    from memscope_mcp.tracing.options import TraceOptions
 
+_MOST_FUNCTIONS = 4096
 _TRACE = 'local id = traceFunction("game.exe!add_numbers", {args = {"int32", "int32"}, ret = "int32"})\n'
 
 
 class TracesAndWatches(EventFunctions):
     @lua_function("traceFunction", fails=Fails.ERROR_TABLE, example=f"{_TRACE}id --> 1")
-    def trace(self, address: Address, options: ExactOptions = None) -> int:
+    def trace(self, address: Value, options: ExactOptions = None) -> int:
         """Records every call of a function, on all threads, until stopEvents or detach; gives an id for readEvents.
+        A list of functions becomes one trace, which is far quicker than one for each; each row then has its function's
+        name. If any is refused, none is traced, and the error's refused lists them as {index, name, error, detail}.
         options: args, a list of types such as "int32", "ptr", "float", "double", "cstring" or "wstring" (by default
         four "int64"), also behind the argument, as "int32@0x10" or "cstring@[+8]"; ret ("int64", or "void"). These
         may be the program's own types: an enum gives its names, and "game!Player *" a copy of the structure. max_text
@@ -31,12 +47,53 @@ class TracesAndWatches(EventFunctions):
         callers, up to 64."""
         from memscope_mcp.tracing.options import trace_options
 
+        if type_name(address) == "table":
+            places = argument("address", Places, address, self.engine.interpreter)
+            return self._trace_list(places, trace_options(options, self.session.resolve, self._described_type))
+        start = argument("address", Address, address, self.engine.interpreter)
         wanted = trace_options(options, self.session.resolve, self._described_type)
         with self.parts.tracing.use() as instruments:
-            hook = instruments.traces.start(address, wanted)
+            hook = instruments.traces.start(start, wanted)
         if wanted.count_by is None:
             self.note_missing_results(hook)
         return hook.id
+
+    def _trace_list(self, places: list[int | str], wanted: "TraceOptions") -> int:
+        """Trace all of the functions as one, and return its id; or raise with each refusal, and trace none."""
+        if not 1 <= len(places) <= _MOST_FUNCTIONS:
+            detail = f"A trace takes 1 to {_MOST_FUNCTIONS} functions, not {len(places)}."
+            raise MemscopeError(Code.INVALID_ARGUMENT, detail)
+        with self.parts.tracing.use() as instruments:
+            traces, symbols = instruments.traces, instruments.installer.attachment.program.symbols
+            names = [place if isinstance(place, str) else symbols.describe(place) for place in places]
+            addresses, refusals = self._resolved(places)
+            outcomes = traces.examine_all(list(addresses.values()), wanted, self.engine.run.check)
+            functions = []
+            for index, outcome in zip(addresses, outcomes, strict=True):
+                if isinstance(outcome, MemscopeError):
+                    refusals[index] = outcome
+                else:
+                    functions.append(outcome)
+            if refusals:
+                raise _list_refused(names, refusals)
+            number = traces.start_all(functions, names, wanted)
+            hooks = traces.by_id[number].hooks
+        entry_only = [f"{name} ({hook.entry_only})" for name, hook in zip(names, hooks, strict=True) if hook.entry_only]
+        if entry_only and wanted.count_by is None:
+            listing = shortened(", ".join(entry_only), 400)
+            self.engine.run.note(f"Trace {number} records no results for {len(entry_only)} of its functions: {listing}")
+        return number
+
+    def _resolved(self, places: list[int | str]) -> tuple[dict[int, int], dict[int, MemscopeError]]:
+        """Return the addresses of some places, and why the others have none. Both are by the index in `places`."""
+        addresses, refusals = {}, {}
+        for index, place in enumerate(places):
+            self.engine.run.check()
+            try:
+                addresses[index] = self.session.resolve(place)
+            except MemscopeError as error:
+                refusals[index] = error
+        return addresses, refusals
 
     @lua_function(
         "watchMemory",
@@ -105,7 +162,7 @@ class TracesAndWatches(EventFunctions):
 
     @lua_function("stopEvents", fails=Fails.ERROR_TABLE, example=f"{_TRACE}stopEvents(id) --> true")
     def stop(self, id: Integer) -> bool:
-        """Restores a traced function's code, or disarms a watch. What was recorded can still be read."""
+        """Restores the code of a trace's functions, or disarms a watch. What was recorded can still be read."""
         with self.parts.tracing.events() as instruments:
             (instruments.watches if id in instruments.watches.by_id else instruments.traces).stop(id)
         return True
@@ -125,6 +182,14 @@ class TracesAndWatches(EventFunctions):
 
         with self.session.reading() as program:
             return described_type(program, name, offsets)
+
+
+def _list_refused(names: list[str], refusals: dict[int, MemscopeError]) -> MemscopeError:
+    """Return the error for a list, which has the code of its first refusal and a row for each."""
+    rows = [{**refusals[index].fields(), "index": index + 1, "name": names[index]} for index in sorted(refusals)]
+    first = min(refusals)
+    summary = f"Nothing is traced: {len(rows)} of the {len(names)} functions cannot be, and refused lists them."
+    return MemscopeError(refusals[first].error, f"{summary} {names[first]}: {refusals[first].detail}", refused=rows)
 
 
 def _own_number(program: Program, address: int | str) -> Scalar:

@@ -273,6 +273,14 @@ def _integers(value: Any, scene: Scene) -> list[int]:
     return [item if type(item) is int else to_integer(item) for item in _leading_items(value, scene)]
 
 
+def _places(value: Any, scene: Scene) -> list[int | str]:
+    items = _leading_items(value, scene)
+    if len(items) < len(scene.state.entries(value)):
+        detail = f"item {len(items) + 1} of the list is nil, or the table has other keys than 1 to n"
+        raise MemscopeError(Code.INVALID_ARGUMENT, detail)
+    return [to_place(item, scene) for item in items]
+
+
 def _rows(value: Any, scene: Scene) -> list[Row]:
     scene.state.reserve(256 * len(items := _leading_items(value, scene)))  # each table that Python holds takes a slot
     return [Row(item, scene) for item in items]
@@ -293,6 +301,7 @@ def _surplus(_value: Any, _scene: Scene) -> None:
 
 Address: TypeAlias = Annotated[int, to_address]  # a number or an address expression
 Place: TypeAlias = Annotated[int | str, to_place]
+Places: TypeAlias = Annotated[list[int | str], _places]  # a list with no holes
 Integer: TypeAlias = Annotated[int, to_integer]
 Whole: TypeAlias = Annotated[int, _whole]  # refuses a fraction, which `Integer` cuts off
 Length: TypeAlias = Annotated[int, _length]

@@ -12,7 +12,7 @@ from memscope_mcp.target.control import StoppedThread
 from memscope_mcp.target.memory import read_prefix
 from memscope_mcp.tracing.arena import write_exactly
 from memscope_mcp.tracing.stubs import sandbox
-from memscope_mcp.tracing.trampolines import Built, Trampolines
+from memscope_mcp.tracing.trampolines import Built, Trampolines, move_in
 
 MARK = b"guard"  # begins the digest of a guard's trampoline, whose state is the address of its permit
 
@@ -41,7 +41,8 @@ class Guards:
                 trampoline = guard.trampoline
                 write_exactly(self._attachment, trampoline.state, permit.to_bytes(8, "little"))
                 if not self._is_hooked(trampoline.function):
-                    self._trampolines.connect(guard, threads)
+                    move_in(threads, [guard])
+                    self._trampolines.connect(trampoline)
                 self.placed[trampoline.function] = trampoline
         if read_prefix(self._attachment.target, permit, 1) == bytes([sandbox.NOT_GRANTED]):
             write_exactly(self._attachment, permit, bytes([sandbox.GRANTED]))

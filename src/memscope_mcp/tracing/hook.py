@@ -14,9 +14,8 @@ from memscope_mcp.tracing.tally import Tally
 
 @dataclass(frozen=True)
 class Request:
-    """What a caller asks of a new hook."""
+    """What a caller asks of new hooks."""
 
-    address: int
     name: str
     plan: Plan
     intercept_return: bool | None = None  # None: if it is safe
@@ -29,6 +28,7 @@ class Request:
 class Examined(NamedTuple):
     """A function that can be hooked, for as long as the same module occupies its address."""
 
+    address: int  # that was asked for, which may be a thunk's
     site: Site
     occupant: Occupant
 
@@ -50,7 +50,7 @@ class Hook:
     is_shut: bool = False
     has_vanished: bool = False
     counters: Counters | None = None
-    tally: Tally | None = None  # where it counts, if its plan has `count_by`
+    tally: Tally | None = None  # where it counts, if its plan has `count_by`; the hooks of a trace share one
 
     @property
     def address(self) -> int:

@@ -4,20 +4,22 @@ import logging
 import os
 import secrets
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from memscope_mcp.arch.conventions import WINDOWS, Convention
 from memscope_mcp.arch.relocate import JUMP_SIZE, needs_false_return, unsafe
-from memscope_mcp.calls.caller import Caller, check_executable
-from memscope_mcp.changes.origin import check_still, checked_occupant, occupant_now
+from memscope_mcp.calls.caller import Caller
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
+from memscope_mcp.target.control import StoppedThread
 from memscope_mcp.target.memory import read_prefix
 from memscope_mcp.target.spans import Span
 from memscope_mcp.tracing import guards, ledger
 from memscope_mcp.tracing.arena import write_exactly
 from memscope_mcp.tracing.block import NOT_SHARED
+from memscope_mcp.tracing.code_map import CodeMap
 from memscope_mcp.tracing.collector import Collector
 from memscope_mcp.tracing.coverage import Coverage
 from memscope_mcp.tracing.hook import Examined, Hook, Request
@@ -29,11 +31,19 @@ from memscope_mcp.tracing.store import Store
 from memscope_mcp.tracing.stubs import recorder, sandbox
 from memscope_mcp.tracing.tally import Tally
 from memscope_mcp.tracing.thunks import implementation_of
-from memscope_mcp.tracing.trampolines import Built, Trampolines
+from memscope_mcp.tracing.trampolines import Built, Trampolines, move_in
 
 logger = logging.getLogger(__name__)
 
 _STATE = struct.Struct("<QQIB3xI36s")  # as in `recorder`; then the server's pid and the hook's name
+
+
+class _Ready(NamedTuple):
+    """A hook that lacks only the jump to it."""
+
+    function: Examined
+    built: Built
+    hook: Hook
 
 
 class HookInstaller:
@@ -136,16 +146,53 @@ class HookInstaller:
         assert self._rings  # they came with the first ring
         return Tally(self.attachment.control, self._rings.ledger.new_cell(), room)
 
-    def examine(self, request: Request) -> Examined:
+    def examine(self, request: Request, address: int) -> Examined:
         """Check that a function can be hooked, or raise why not. Nothing in the target changes."""
+        return self._examine(request, address, self._look_afresh())
+
+    def examine_all(
+        self, request: Request, addresses: Iterable[int], check: Callable[[], None]
+    ) -> list[Examined | MemscopeError]:
+        """Like `examine`, but return each function's refusal in its place. `check` raises if the work is to end."""
+        code_map = self._look_afresh()
+        outcomes: list[Examined | MemscopeError] = []
+        claimed: dict[int, int] = {}  # each byte that a patch needs, and the function whose patch that is
+        for address in addresses:
+            check()
+            try:
+                examined = self._examine(request, address, code_map)
+                self._claim(examined.site, claimed)
+                outcomes.append(examined)
+            except MemscopeError as error:
+                if error.error is Code.TARGET_EXITED:
+                    raise
+                outcomes.append(error)
+        return outcomes
+
+    def _look_afresh(self) -> CodeMap:
         self.convention()
-        check_executable(self._program, request.address)
-        occupant, libraries = checked_occupant(self._program, request.address), self.attachment.libraries
-        libraries.refresh()
-        self._refuse_hooked(request.address, JUMP_SIZE)
-        if (address := implementation_of(libraries.symbols, request.address)) != request.address:
-            check_executable(self._program, address)
-            occupant = occupant_now(self._program, address)
+        code_map = CodeMap(self._program)
+        self.attachment.libraries.refresh()
+        self._sites.refresh()
+        return code_map
+
+    def _claim(self, site: Site, claimed: dict[int, int]) -> None:
+        """Add a site's bytes to `claimed`, or raise `ALREADY_HOOKED` if another function has one of them."""
+        places = list(range(site.address, site.address + len(site.code)))
+        if site.pad:
+            places += range(site.pad.address, site.pad.address + JUMP_SIZE)
+        if other := next(filter(None, map(claimed.get, places)), None):
+            detail = f"It shares its first bytes with {self.attachment.libraries.describe(other)}, earlier in the list."
+            raise MemscopeError(Code.ALREADY_HOOKED, detail)
+        claimed.update(dict.fromkeys(places, site.address))
+
+    def _examine(self, request: Request, asked: int, code_map: CodeMap) -> Examined:
+        code_map.check_executable(asked)
+        occupant = code_map.checked_occupant(asked)
+        self._refuse_hooked(asked, JUMP_SIZE)
+        if (address := implementation_of(self.attachment.libraries.symbols, asked)) != asked:
+            code_map.check_executable(address)
+            occupant = code_map.occupant(address)
             self._refuse_hooked(address, JUMP_SIZE)
         if not request.allows_jump and self.attachment.original_code.read(address, 1) == b"\xe9":
             raise MemscopeError(
@@ -166,58 +213,113 @@ class HookInstaller:
             raise self._refusal(address, error) from None
         if request.intercept_return is False:
             site = site._replace(entry_only="that was asked for")
-        return Examined(site, occupant)
+        return Examined(asked, site, occupant)
 
     def install(
-        self, request: Request, examined: Examined, ring: Ring, store: Store, tally: Tally | None = None
-    ) -> Hook:
-        """Patch the function in one stop, unless it or its module has changed since it was examined."""
+        self, request: Request, functions: list[Examined], ring: Ring, store: Store, tally: Tally | None = None
+    ) -> list[Hook]:
+        """Patch all of the functions in one stop, and return their hooks; or raise, and patch none.
+
+        It raises if a function or its module has changed since it was examined.
+        """
         assert self._rings  # they came with the first ring
-        site, runtime = examined.site, self._runtime or self._start(self._rings.coverage)
-        entry_only = site.entry_only or runtime.limitation
-        if not entry_only:
+        runtime = self._runtime or self._start(self._rings.coverage)
+        if not runtime.limitation and not all(function.site.entry_only for function in functions):
             self._rings.coverage.follow_modules()
+        try:
+            new_guards = self._prepare_for(request, runtime)
+        except MemscopeError as error:
+            raise self._refusal(functions[0].site.address, error) from None
+        try:
+            ready = [self._build(request, runtime, function, store, tally) for function in functions]
+        finally:
+            runtime.announce()  # also after a failure, since the trampolines stay and may serve later
+        self._patch(ready, new_guards, ring)
+        hooks = [each.hook for each in ready]
+        for hook in hooks:
+            assert hook.counters
+            hook.id = self.next_id
+            self.collector.stores[hook.tag] = store
+            store.counters.append(hook.counters)
+            if not ring.outlives_target or not hook.counters.cell.block.is_shared:
+                store.incomplete = NOT_SHARED
+            self._enlist(hook)
+        return hooks
+
+    def _prepare_for(self, request: Request, runtime: Runtime) -> list[Built] | None:
+        """Return the guards that such hooks need, or None if they need none. Raises if there can be no such hooks."""
+        if runtime.limitation and request.needs_return:
+            raise unsafe(f"{runtime.limitation}, so only entries can be recorded")
         system_calls = runtime.system_calls(request.plan)
         needs_guards = not self._is_windows and bool(system_calls or request.is_timed)
+        new_guards = self._build_guards(runtime) if needs_guards else None
+        if system_calls and (objection := self.attachment.control.sandbox_objection(system_calls)):
+            raise unsafe(f"what it is to record takes system calls, unlike registers alone. {objection}")
+        return new_guards
+
+    def _build(
+        self, request: Request, runtime: Runtime, function: Examined, store: Store, tally: Tally | None
+    ) -> _Ready:
+        """Write a function's trampoline, to which nothing leads yet."""
+        assert self._rings
+        site, makes_system_calls = function.site, bool(runtime.system_calls(request.plan))
+        entry_only = site.entry_only or runtime.limitation
         guard = self._guard_routine(runtime, site.address)
-        options = recorder.Options(not entry_only, request.any_caller, request.is_timed, bool(system_calls), guard)
+        options = recorder.Options(not entry_only, request.any_caller, request.is_timed, makes_system_calls, guard)
         try:
-            if runtime.limitation and request.needs_return:
-                raise unsafe(f"{runtime.limitation}, so only entries can be recorded")
             source = recorder.source(request.plan, runtime.labels, runtime.thread_id, runtime.clock, options)
             built = self._trampolines.build(runtime, source, site)
-            new_guards = self._build_guards(runtime) if needs_guards else []
-            if system_calls and (objection := self.attachment.control.sandbox_objection(system_calls)):
-                raise unsafe(f"what it is to record takes system calls, unlike registers alone. {objection}")
         except MemscopeError as error:
             raise self._refusal(site.address, error) from None
         tag = secrets.randbits(31) + 1  # not the id, which a straggler of an earlier attachment may carry too
-        hook = Hook(self.next_id, request.name, built.trampoline, os.getpid(), store, tag, site.code, entry_only)
-        hook.thunk = None if request.address == site.address else request.address
-        hook.makes_system_calls = options.makes_system_calls
+        hook = Hook(0, request.name, built.trampoline, os.getpid(), store, tag, site.code, entry_only)
+        hook.thunk = None if function.address == site.address else function.address
+        hook.makes_system_calls = makes_system_calls
         hook.tally = tally
-        hook.counters = counters = self._rings.ledger.new_counters(built.trampoline.start)
-        name = request.name.encode(errors="replace")
-        state = _STATE.pack(ring.cell.address, counters.cell.address, tag, 0, hook.owner_pid, name)
+        hook.counters = self._rings.ledger.new_counters(built.trampoline.start)
+        return _Ready(function, built, hook)
+
+    def _patch(self, ready: list[_Ready], new_guards: list[Built] | None, ring: Ring) -> None:
+        """Stop the threads, and have the functions jump to their trampolines if all are still as they were."""
+        assert self._runtime
         with self.attachment.writer.stop_threads() as threads:
-            check_still(self._program, site.address, examined.occupant)
-            check_executable(self._program, site.address)
-            has_pad_changed = site.pad and read_prefix(self._target, site.pad.address, JUMP_SIZE) != site.pad.original
-            if has_pad_changed or self.attachment.original_code.read(site.address, len(site.code)) != site.code:
-                raise self._refusal(site.address, unsafe("its code has changed meanwhile"))
-            if needs_guards:
+            code_map = CodeMap(self._program)
+            for each in ready:
+                self._check_unchanged(each.function, code_map)
+            if new_guards is not None:
                 self._refuse_changed(new_guards)
-                self._guards.put(new_guards, runtime.labels["data"] + sandbox.PERMIT, threads)
-            if tally:
-                counters.cell.write(ledger.TALLY, tally.cell.address.to_bytes(8, "little"))
-            write_exactly(self.attachment, built.trampoline.state, state)
-            self._trampolines.connect(built, threads)
-        self.collector.stores[tag] = store
-        store.counters.append(counters)
-        if not ring.outlives_target or not counters.cell.block.is_shared:
-            store.incomplete = NOT_SHARED
-        self._enlist(hook)
-        return hook
+                self._guards.put(new_guards, self._runtime.labels["data"] + sandbox.PERMIT, threads)
+            for each in ready:
+                self._write_state(each.hook, ring)
+            move_in(threads, [each.built for each in ready])
+            self._connect_all([each.hook for each in ready], threads)
+
+    def _connect_all(self, hooks: list[Hook], threads: Sequence[StoppedThread]) -> None:
+        """Write the jumps. If one is refused, take the earlier ones out again, before any thread has run them."""
+        for count, hook in enumerate(hooks):
+            try:
+                self._trampolines.connect(hook.trampoline)
+            except MemscopeError:
+                for earlier in hooks[:count]:
+                    self._guards.take_out(earlier.trampoline, threads)
+                raise
+
+    def _check_unchanged(self, function: Examined, code_map: CodeMap) -> None:
+        site = function.site
+        code_map.check_still(site.address, function.occupant)
+        code_map.check_executable(site.address)
+        has_pad_changed = site.pad and read_prefix(self._target, site.pad.address, JUMP_SIZE) != site.pad.original
+        if has_pad_changed or self.attachment.original_code.read(site.address, len(site.code)) != site.code:
+            raise self._refusal(site.address, unsafe("its code has changed meanwhile"))
+
+    def _write_state(self, hook: Hook, ring: Ring) -> None:
+        """Tell a hook's code where it is to record and to count."""
+        assert hook.counters
+        if hook.tally:
+            hook.counters.cell.write(ledger.TALLY, hook.tally.cell.address.to_bytes(8, "little"))
+        name = hook.name.encode(errors="replace")
+        state = _STATE.pack(ring.cell.address, hook.counters.cell.address, hook.tag, 0, hook.owner_pid, name)
+        write_exactly(self.attachment, hook.trampoline.state, state)
 
     def remove(self, hooks: Iterable[Hook], rings: Iterable[Ring] = (), *, is_last: bool = False) -> None:
         """Take hooks and rings out of the target, in one stop of its threads.
@@ -238,9 +340,11 @@ class HookInstaller:
                     ring.close()
                 if lifts_guards:
                     self._guards.lift(threads)
+        leaving = set(hooks)
+        still_counting = {hook.tally for hook in self.installed.values() if hook not in leaving}
+        for tally in {hook.tally for hook in hooks if hook.tally} - still_counting:
+            tally.close()
         for hook in hooks:
-            if hook.tally:
-                hook.tally.close()
             if hook.store is not None and (is_alive or not is_last):  # otherwise a daemon's work has only begun
                 hook.store.stop_counting(hook.counters)
             del self.installed[hook.address]
@@ -318,6 +422,7 @@ class HookInstaller:
             self._refuse_hooked(address, JUMP_SIZE)
         site = self._guard_sites.get(address)
         if not site or self.attachment.original_code.read(address, len(site.code)) != site.code:
+            self._sites.refresh()
             site = self._guard_sites[address] = self._sites.examine(address)
         return site
 

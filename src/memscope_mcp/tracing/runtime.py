@@ -57,6 +57,7 @@ class Runtime(ABC):
         self._attachment = attachment
         self._target = attachment.target
         self._caller = caller
+        self.unannounced: list[tuple[int, int, int]] = []  # each as `Moved.table`
         for block in blocks:
             magic, *self._numbers = _HEADER.unpack(read_prefix(self._target, block, HEADER_SIZE).ljust(HEADER_SIZE))
             if magic == RUNTIME_MAGIC:
@@ -87,12 +88,12 @@ class Runtime(ABC):
     def move(self, instructions: list["iced.Instruction"], origin: int) -> Moved:
         """Relocate instructions to `origin`. An exception that a fault in them becomes still finds its handler."""
 
-    def announce(self, moved: Moved) -> None:
-        """Tell the system about the unwind data of newly written code."""
-        if moved.table:
-            self._caller.run(
-                self._attachment, [Call(self._attachment.libraries.function("RtlAddFunctionTable"), moved.table)]
-            )
+    def announce(self) -> None:
+        """Tell the system about the unwind data of all newly written code, on one thread of the target."""
+        if self.unannounced:
+            add_table = self._attachment.libraries.function("RtlAddFunctionTable")
+            self._caller.run(self._attachment, [Call(add_table, table) for table in self.unannounced])
+            self.unannounced.clear()
 
     @abstractmethod
     def _routines(self) -> str: ...

@@ -93,8 +93,9 @@ class SharedRing:
 
     def _install(self, address: int, spec: RingSpec, *, allows_jump: bool, any_caller: bool) -> Hook:
         is_post = spec.hook_type == "post"
-        request = Request(address, spec.name, spec.plan, spec.intercept_return, is_post, allows_jump, any_caller)
-        hook = self._installer.install(request, self._installer.examine(request), self._ring, self._store)
+        request = Request(spec.name, spec.plan, spec.intercept_return, is_post, allows_jump, any_caller)
+        function = self._installer.examine(request, address)
+        (hook,) = self._installer.install(request, [function], self._ring, self._store)
         self._known[hook.tag] = (hook, spec)
         return hook
 

@@ -15,7 +15,7 @@ from memscope_mcp.arch.relocate import JUMP_SIZE, SHORT_JUMP_SIZE, displaced, un
 from memscope_mcp.program.hook_marks import Pad
 from memscope_mcp.program.images import Images
 from memscope_mcp.program.libraries import LoadedLibraries
-from memscope_mcp.target.memory import read_prefix
+from memscope_mcp.target.memory import cached, read_prefix
 from memscope_mcp.target.process import Module
 from memscope_mcp.target.spans import Span
 from memscope_mcp.target.target import Target
@@ -49,22 +49,37 @@ class Site(NamedTuple):
     pad: Pad | None = None
 
 
+class _Traits(NamedTuple):
+    """What a module means for hooks on all of its functions."""
+
+    is_go: bool
+    may_be_managed: bool
+    needing_their_caller: set[int]  # its functions that work with their caller's address or frame
+
+
 class Sites:
     """Examines the entries of functions. `read` must show the code as it is without hooks."""
 
     def __init__(self, target: Target, libraries: LoadedLibraries, read: ReadCode) -> None:
         self._target = target
         self._libraries = libraries
-        self._read = read
+        self._read_afresh = read
+        self._read = cached(read)
+        self._traits: dict[Module, _Traits] = {}
         self._branches: WeakKeyDictionary[Images, dict[Module, tuple[np.ndarray, np.ndarray]]] = WeakKeyDictionary()
 
+    def refresh(self) -> None:
+        """Forget the code that was read, which serves all the functions that are examined together."""
+        self._read = cached(self._read_afresh)
+        self._traits.clear()
+
     def examine(self, address: int) -> Site:
-        """Return what a hook on this function must know, or raise `UNSAFE_PATCH`."""
+        """Return what a hook on this function must know, or raise `UNSAFE_PATCH`. Call `refresh` first."""
         module = self._libraries.modules.find_by_address(address)
         body = self._body(module, address) if module else range(address, address + _UNLISTED_SIZE)
         self._refuse_foreign_patch(module, address)
         moved = displaced(self._read, address)
-        if _checks_a_go_stack(moved) or (module and self._is_go(module)):
+        if _checks_a_go_stack(moved) or (module and self._traits_of(module).is_go):
             raise unsafe("it is Go code, whose runtime moves stacks and must know every frame on them")
         patched = range(address + 1, address + JUMP_SIZE)
         for instruction in flow.reachable(self._read, address, body, X64):
@@ -79,11 +94,19 @@ class Sites:
             moved = displaced(self._read, address, SHORT_JUMP_SIZE)
         code = self._read(address, max(JUMP_SIZE, moved[-1].next_ip - address))
         site = Site(address, moved, code, self._hazard(module, moved), pad=pad)
-        if module and any(self._is_named(module, name, address) for name in _NEED_THEIR_CALLER):
+        if module and address in self._traits_of(module).needing_their_caller:
             return site._replace(entry_only="it works with its caller's address or frame")
         if precaution := self._precaution(module, address):
             return site._replace(entry_only=precaution, is_certain=False)
         return site
+
+    def _traits_of(self, module: Module) -> _Traits:
+        if module not in self._traits:
+            images = self._libraries.images
+            exports = (images.export_named(module, name) for name in _NEED_THEIR_CALLER)
+            needing = {module.base + export.offset for export in exports if export}
+            self._traits[module] = _Traits(self._is_go(module), managed.may_be_managed(images, module), needing)
+        return self._traits[module]
 
     def _pad_for(self, module: Module, address: int) -> Pad | None:
         """Return padding that nothing runs, for a function that has room for a short jump only.
@@ -118,9 +141,14 @@ class Sites:
             return f"it may end in a jump to {name}, which needs its true caller"
         if flow.reads_return_address(self._read, address):
             return "it reads its own return address"
-        if managed.may_be_managed(self._libraries.images, module):
+        if self._may_be_managed(module):
             return "it may be compiled by a runtime that walks its stacks"
         return None
+
+    def _may_be_managed(self, module: Module | None) -> bool:
+        if module:
+            return self._traits_of(module).may_be_managed
+        return managed.may_be_managed(self._libraries.images, None)
 
     def _hazard(self, module: Module | None, moved: list[iced.Instruction]) -> str | None:
         """Return why moving these instructions may harm the program, if it may."""
@@ -211,14 +239,11 @@ class Sites:
         first = next(row for row in flow.decode(self._read, address, X64) if row.mnemonic != iced.Mnemonic.ENDBR64)
         return first.is_jmp_near_indirect and first.is_ip_rel_memory_operand
 
-    def _is_named(self, module: Module, name: str, address: int) -> bool:
-        export = self._libraries.images.export_named(module, name)
-        return export is not None and module.base + export.offset == address
-
     def _tail_called_loader(self, module: Module, address: int) -> str | None:
-        is_elf = self._libraries.images.is_elf(module)
+        if not self._libraries.images.is_elf(module):
+            return None
         for instruction in flow.reachable(self._read, address, range(module.base, module.end_exclusive), X64):
-            if instruction.is_jmp_near_indirect and instruction.is_ip_rel_memory_operand and is_elf:
+            if instruction.is_jmp_near_indirect and instruction.is_ip_rel_memory_operand:
                 name = self._libraries.symbols.imports.names(module).get(instruction.ip_rel_memory_address)
                 if name in _LOADER:
                     return name
@@ -251,7 +276,7 @@ class Sites:
             step, parts = 4 << 20, [np.zeros((2, 0), np.int64)]
             for region in self._target.regions([Span(module.base, module.end_exclusive)]):
                 for start in range(region.start, region.end, step) if region.executable else ():
-                    code = self._read(start, min(step + JUMP_SIZE, region.end - start))
+                    code = self._read_afresh(start, min(step + JUMP_SIZE, region.end - start))
                     pairs = np.stack(flow.possible_branches(code, start))
                     parts.append(pairs[:, (pairs[1] >= module.base) & (pairs[1] < module.end_exclusive)])
             sources, targets = np.concatenate(parts, axis=1)

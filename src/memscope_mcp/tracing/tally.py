@@ -1,4 +1,4 @@
-"""A table in the target, in which a hook counts its calls by a key. No rate of calls can outrun it.
+"""A table in the target, in which a trace's hooks count their calls by a key. No rate of calls can outrun it.
 
 It begins with slots, by the key's hash. Each holds the offset of an entry, or 0. The entries follow, and never move.
 """
@@ -7,6 +7,7 @@ import struct
 import time
 from collections import Counter
 from contextlib import suppress
+from typing import NamedTuple
 
 from memscope_mcp.errors import MemscopeError
 from memscope_mcp.settings import MIB
@@ -19,11 +20,18 @@ MOST_KEY_BYTES = 1024
 SLOT_BITS = 17  # so that half of the slots stay free
 SLOTS = 1 << SLOT_BITS
 _SLOTS_SIZE = 4 * SLOTS
-ROOM_FOR_NUMBERS, ROOM_FOR_TEXTS = 2 * MIB, 8 * MIB
+ROOM_FOR_NUMBERS, ROOM_FOR_TEXTS = 3 * MIB, 8 * MIB
 
 TABLE, SIZE, USED, KEYS, USERS, CLOSED, HAS_OVERFLOWED = 0, 8, 16, 24, 32, 40, 41  # in its cell of the ledger
 _CONTROL = struct.Struct("<QQQQQ??")
 COUNT, LENGTH, KEY = 0, 8, 16  # in an entry
+TAG_SIZE = 8  # each key begins with the tag of the hook that counts it
+
+
+class Count(NamedTuple):
+    tag: int
+    key: bytes
+    calls: int
 
 
 class Tally:
@@ -60,13 +68,13 @@ class Tally:
                 self.waiting[table[offset + KEY : offset + KEY + length]] += calls
             self._fetched[grown] = counts
 
-    def take(self, limit: int, most_bytes: int) -> list[tuple[bytes, int]]:
+    def take(self, limit: int, most_bytes: int) -> list[Count]:
         """Take the `limit` busiest of the waiting keys with their counts, or fewer once they pass `most_bytes`."""
         taken, size = [], 0
         for key, _ in self.waiting.most_common(limit):
             if size >= most_bytes:
                 break
-            taken.append((key, self.waiting.pop(key)))
+            taken.append(Count(int.from_bytes(key[:TAG_SIZE], "little"), key[TAG_SIZE:], self.waiting.pop(key)))
             size += KEY + len(key)
         return taken
 

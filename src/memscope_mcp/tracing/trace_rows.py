@@ -19,6 +19,7 @@ from memscope_mcp.tracing.records import (
     is_sandboxed,
     result_words,
 )
+from memscope_mcp.tracing.tally import Count
 from memscope_mcp.values.columns import Column, Columns
 from memscope_mcp.values.types import TYPES, UINT64, Scalar, Text, ValueType
 
@@ -130,16 +131,14 @@ def _value(traced: TracedType, address: int, data: bytes, max_text: int) -> tupl
     return value, f"is unreadable at {hex_address(address + len(data))}"
 
 
-def count_rows(
-    counts: list[tuple[bytes, int]], options: TraceOptions, plan: Plan, describe: Callable[[int], str]
-) -> Columns:
-    values: dict[str, Column] = {"count": [count for _, count in counts]}
+def count_rows(counts: list[Count], options: TraceOptions, plan: Plan, describe: Callable[[int], str]) -> Columns:
+    values: dict[str, Column] = {"count": [count.calls for count in counts]}
     if isinstance(options.count_by, int):
-        keys = [_key(options.arguments[options.count_by], data, plan) for data, _ in counts]
+        keys = [_key(options.arguments[options.count_by], count.key, plan) for count in counts]
         values["key"] = _named([key for key, _ in keys], options.arguments[options.count_by])
         values["incomplete"] = [problem and [f"argument {options.count_by + 1} {problem}"] for _, problem in keys]
     else:
-        callers = [int.from_bytes(data, "little") for data, _ in counts]
+        callers = [int.from_bytes(count.key, "little") for count in counts]
         values |= {"caller": callers, "key": list(map(describe, callers))}
     return Columns(len(counts), values)
 

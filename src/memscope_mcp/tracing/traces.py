@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from memscope_mcp.arch.conventions import WINDOWS
-from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.errors import Code, MemscopeError, shortened
 from memscope_mcp.settings import MIB, Limit
 from memscope_mcp.tracing.event_stacks.sizes import copy_size
-from memscope_mcp.tracing.hook import Hook, Request
+from memscope_mcp.tracing.hook import Examined, Hook, Request
 from memscope_mcp.tracing.installer import HookInstaller
 from memscope_mcp.tracing.options import MAX_ARGUMENTS, MAX_TEXT, TraceOptions
 from memscope_mcp.tracing.plan import Plan, String
 from memscope_mcp.tracing.ring import BURST_ROOM, Ring
 from memscope_mcp.tracing.store import Budget, Lost, Store
 from memscope_mcp.tracing.stubs.windows import USUAL_STACK_SHARE
-from memscope_mcp.tracing.tally import MOST_KEYS, ROOM_FOR_NUMBERS, ROOM_FOR_TEXTS
+from memscope_mcp.tracing.tally import MOST_KEYS, ROOM_FOR_NUMBERS, ROOM_FOR_TEXTS, Tally
 from memscope_mcp.tracing.trace_plan import plan_of
 from memscope_mcp.tracing.trace_rows import call_rows, count_rows
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from memscope_mcp.tracing.event_stacks.calls import CallStacks, StackPools
     from memscope_mcp.tracing.event_stacks.reader import StackReader
 
-_VANISHED = "The hook is gone, and later calls were not seen: its module was unloaded, or its code overwritten."
+_VANISHED = "The hook{} is gone, and later calls were not seen: its module was unloaded, or its code overwritten."
 _OVERFLOWED = (
     f"count_by has met more than {MOST_KEYS} keys, or {ROOM_FOR_TEXTS // MIB} MiB of them. Calls with further keys "
     "are in dropped; where can narrow the calls down."
@@ -36,30 +36,42 @@ _LARGEST_RECORD = (MAX_ARGUMENTS + 1) * (4 * MAX_TEXT + 32)
 
 @dataclass
 class Trace:
-    hook: Hook
+    """The hooks of one function or of a list of them, whose calls gather in one store."""
+
+    hooks: list[Hook]
     store: Store
     options: TraceOptions
     plan: Plan
     stacks: CallStacks | None = None
+    names: dict[int, str] | None = None  # for a list: what the rows call each function, by its hook's tag
     reported: Lost = field(default_factory=Lost)
     reported_rejections: int = 0
 
     @property
+    def tally(self) -> Tally | None:
+        """With `count_by`, where the hooks count."""
+        return self.hooks[0].tally
+
+    @property
     def pending(self) -> int:
         """How many rows wait to be read."""
-        return len(self.hook.tally.waiting if self.hook.tally else self.store)
+        return len(self.tally.waiting if self.tally else self.store)
 
     def take_rejections(self) -> int | None:
         """Return how many calls `where` has rejected since the last time, or None if there is no `where`."""
-        if not self.plan.where or not self.hook.counters:
+        if not self.plan.where:
             return None
-        before, self.reported_rejections = self.reported_rejections, self.hook.counters.rejected
+        before = self.reported_rejections
+        self.reported_rejections = sum(hook.counters.rejected for hook in self.hooks if hook.counters)
         return self.reported_rejections - before
 
     @property
     def note(self) -> str | None:
-        notes = [_VANISHED] if self.hook.has_vanished else []
-        if self.hook.tally and self.hook.tally.has_overflowed:
+        notes = []
+        if vanished := [hook for hook in self.hooks if hook.has_vanished]:
+            whose = f" of {shortened(', '.join(self.names[hook.tag] for hook in vanished), 200)}" if self.names else ""
+            notes.append(_VANISHED.format(whose))
+        if self.tally and self.tally.has_overflowed:
             notes.append(_OVERFLOWED)
         return " ".join(notes) or None
 
@@ -76,30 +88,52 @@ class Traces:
         self._pools: StackPools | None = None
 
     def start(self, address: int, options: TraceOptions) -> Hook:
-        installer, intercept_return = self._installer, options.intercept_return
-        plan = plan_of(options, installer.convention())
-        request = Request(address, "trace", plan, intercept_return, any_caller=bool(intercept_return), is_timed=False)
-        examined = installer.examine(request)
+        """Trace one function, or raise why not. The trace has its hook's id."""
+        request = self._request(options)
+        trace = self._start(request, [self._installer.examine(request, address)], options)
+        (hook,) = trace.hooks
+        self.by_id[hook.id] = trace
+        return hook
+
+    def examine_all(
+        self, addresses: list[int], options: TraceOptions, check: Callable[[], None]
+    ) -> list[Examined | MemscopeError]:
+        """Return for each function what `start_all` takes, or why it cannot be traced."""
+        return self._installer.examine_all(self._request(options), addresses, check)
+
+    def start_all(self, functions: list[Examined], names: list[str], options: TraceOptions) -> int:
+        """Trace the functions as one, and return that trace's id; or raise, and trace none of them."""
+        trace = self._start(self._request(options), functions, options)
+        trace.names = {hook.tag: name for hook, name in zip(trace.hooks, names, strict=True)}
+        self.by_id[number := self._installer.take_id()] = trace
+        return number
+
+    def _request(self, options: TraceOptions) -> Request:
+        plan, intercept_return = plan_of(options, self._installer.convention()), options.intercept_return
+        return Request("trace", plan, intercept_return, any_caller=bool(intercept_return), is_timed=False)
+
+    def _start(self, request: Request, functions: list[Examined], options: TraceOptions) -> Trace:
+        installer, plan = self._installer, request.plan
         self._forget_old_rows()
         self._ring = self._ring or installer.new_ring(BURST_ROOM, _LARGEST_RECORD)
-        store, tally = Store(self._budget), None
-        stacks = None
+        store, stacks = Store(self._budget), None
         if options.callers:
-            plan, stacks = self._with_stacks(plan, options.callers, examined.site.address)
+            plan, stacks = self._with_stacks(plan, options.callers)
             request, store.prepare = replace(request, plan=plan), stacks.unwind_all
+        tally = None
         if plan.count_by:
             tally = installer.new_tally(ROOM_FOR_TEXTS if isinstance(plan.count_by, String) else ROOM_FOR_NUMBERS)
         try:
-            hook = installer.install(request, examined, self._ring, store, tally)
+            hooks = installer.install(request, functions, self._ring, store, tally)
         except MemscopeError:
             if tally:
                 tally.close()
             raise
-        self.by_id[hook.id] = Trace(hook, store, options, plan, stacks)
         if stacks:
+            stacks.functions = {hook.tag: hook.address for hook in hooks}
             installer.collector.urgent_stores.add(store)
             self._stack_reader().add_user(store)
-        return hook
+        return Trace(hooks, store, options, plan, stacks)
 
     def close(self) -> None:
         """Free what stacks have needed, once the hooks and the ring are gone."""
@@ -118,17 +152,22 @@ class Traces:
         """Take a trace's oldest rows, or its busiest keys: `limit` rows, or fewer once they pass `most_bytes`."""
         trace, collector = self._up_to_date(trace_id), self._installer.collector
         describe = self._installer.attachment.libraries.describe
-        if tally := trace.hook.tally:
-            rows = count_rows(tally.take(limit, most_bytes), trace.options, trace.plan, describe)
+        if trace.tally:
+            counts = trace.tally.take(limit, most_bytes)
+            rows = count_rows(counts, trace.options, trace.plan, describe)
+            tags = [count.tag for count in counts]
         else:
             calls = trace.store.take(
                 limit if not trace.stacks else trace.stacks.most_rows(limit, most_bytes), most_bytes
             )
             rows = call_rows(calls, trace.options, trace.plan, describe)
+            tags = [call.tag for call in calls] if trace.names else []
             if trace.stacks:
                 trace.stacks.add_to(rows.values, calls)
                 if not trace.store and not collector.running_count(trace.store):
                     trace.stacks.forget()
+        if trace.names:
+            rows.values["name"] = list(map(trace.names.get, tags))
         trace.store.losses.clear()
         self._installer.update_gates()
         before, trace.reported = trace.reported, trace.store.lost()
@@ -146,12 +185,13 @@ class Traces:
 
     def stop(self, trace_id: int) -> None:
         trace = self._find(trace_id)
-        if self._installer.is_installed(trace.hook):
-            self._installer.remove([trace.hook])
-        trace.store.stop_counting(trace.hook.counters)
+        if hooks := self._installed(trace):
+            self._installer.remove(hooks)
+        for hook in trace.hooks:
+            trace.store.stop_counting(hook.counters)
         self._end_stacks(trace)
 
-    def _with_stacks(self, plan: Plan, callers: int, function: int) -> tuple[Plan, CallStacks]:
+    def _with_stacks(self, plan: Plan, callers: int) -> tuple[Plan, CallStacks]:
         """Return the plan with a copy of the stack as its last value, and what unwinds the copies."""
         from memscope_mcp.tracing.event_stacks.calls import CallStacks, StackPools
 
@@ -159,7 +199,7 @@ class Traces:
         self._pools = self._pools or StackPools(self._installer.attachment.control)
         for_other_hooks = USUAL_STACK_SHARE if self._installer.convention() is WINDOWS else 0
         pool, copy = self._pools.for_size(copy_size(callers) + for_other_hooks)
-        stacks = CallStacks(self._stack_reader(), pool, copy, function, position=len(plan.values), callers=callers)
+        stacks = CallStacks(self._stack_reader(), pool, copy, position=len(plan.values), callers=callers)
         return replace(plan, values=(*plan.values, copy)), stacks
 
     def _end_stacks(self, trace: Trace) -> None:
@@ -169,14 +209,17 @@ class Traces:
 
     def _up_to_date(self, trace_id: int) -> Trace:
         trace = self._find(trace_id)
-        self._installer.forget_vanished([trace.hook] if self._installer.is_installed(trace.hook) else [])
+        self._installer.forget_vanished(self._installed(trace))
         self._installer.collector.collect()
-        if trace.hook.tally:
-            trace.hook.tally.fetch()
+        if trace.tally:
+            trace.tally.fetch()
         return trace
 
+    def _installed(self, trace: Trace) -> list[Hook]:
+        return list(filter(self._installer.is_installed, trace.hooks))
+
     def _is_active(self, trace: Trace) -> bool:
-        return self._installer.is_installed(trace.hook) and not self._installer.collector.has_stopped
+        return bool(self._installed(trace)) and not self._installer.collector.has_stopped
 
     def _find(self, trace_id: int) -> Trace:
         if trace := self.by_id.get(trace_id):
@@ -188,9 +231,7 @@ class Traces:
 
     def _forget_old_rows(self) -> None:
         """Drop the rows of stopped traces, oldest first, until they hold a quarter of the budget at most."""
-        stopped = [
-            trace.store for trace in self.by_id.values() if trace.store and not self._installer.is_installed(trace.hook)
-        ]
+        stopped = [trace.store for trace in self.by_id.values() if trace.store and not self._installed(trace)]
         excess = sum(store.size for store in stopped) - self._budget.size // 4
         while excess > 0:
             store = stopped.pop(0)

@@ -1,7 +1,7 @@
 """Builds the code to which a patched function jumps, or finds it from earlier; and writes that jump."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from memscope_mcp.address import hex_address, rounded_up
@@ -28,11 +28,17 @@ class Built(NamedTuple):
     code: bytes
     new_addresses: dict[int, int]  # of the moved instructions, by their old ones
 
-    def move_in(self, threads: Sequence[StoppedThread]) -> None:
-        """Have the threads that are inside the bytes to be replaced go on in the moved instructions."""
-        inside = {old: new for old, new in self.new_addresses.items() if old > self.trampoline.function}
-        for thread in threads:
-            thread.move(inside)
+
+def move_in(threads: Sequence[StoppedThread], trampolines: Iterable[Built]) -> None:
+    """Have the threads that are inside the bytes to be replaced go on in the moved instructions.
+
+    This comes before the patch: the moved instructions serve them whether the patch follows or the server dies.
+    """
+    inside: dict[int, int] = {}
+    for built in trampolines:
+        inside |= {old: new for old, new in built.new_addresses.items() if old > built.trampoline.function}
+    for thread in threads:
+        thread.move(inside)
 
 
 class Trampolines:
@@ -60,6 +66,7 @@ class Trampolines:
         """Return a trampoline that runs `source` and then the site's instructions. Its digest begins with `mark`.
 
         An earlier one serves again if it is intact: a tool that follows jumps may have put its own patch there.
+        Call `runtime.announce` before anything leads to it.
         """
         digest = (mark + hashlib.sha256(f"{site.address} {site.code.hex()} {site.pad} {source}".encode()).digest())[:16]
         if (built := self._built.get(digest)) and self._is_intact(built):
@@ -75,7 +82,8 @@ class Trampolines:
             built, moved = self._assemble(runtime, source, site, trampoline)
             write_exactly(self._attachment, start, trampoline.header() + built.code)
             self._arenas.take(trampoline)
-            runtime.announce(moved)
+            if moved.table:
+                runtime.unannounced.append(moved.table)
         self._built[digest] = built
         return built
 
@@ -90,11 +98,9 @@ class Trampolines:
         """
         return all(read_prefix(self._target, at, len(new)) == new for at, _, new in trampoline.patches())
 
-    def connect(self, built: Built, threads: Sequence[StoppedThread]) -> None:
-        """Have its function jump to a trampoline."""
-        # First the threads: the moved instructions serve them whether the patch follows or the server dies.
-        built.move_in(threads)
-        for patch in built.trampoline.patches():
+    def connect(self, trampoline: Trampoline) -> None:
+        """Have its function jump to a trampoline. Call it with the threads stopped, and after `move_in`."""
+        for patch in trampoline.patches():
             self.write_entry(patch.address, patch.new)
 
     def disconnect(self, trampoline: Trampoline, threads: Sequence[StoppedThread]) -> None:

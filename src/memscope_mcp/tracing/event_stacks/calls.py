@@ -44,10 +44,8 @@ class CallStacks:
     A call's record has the number of its slot as its value at `position`, and after `unwind_all` that of its stack.
     """
 
-    def __init__(
-        self, reader: StackReader, pool: Block, copy: StackCopy, function: int, *, position: int, callers: int
-    ) -> None:
-        self._function = function
+    def __init__(self, reader: StackReader, pool: Block, copy: StackCopy, *, position: int, callers: int) -> None:
+        self.functions: dict[int, int] = {}  # by the tags of their hooks
         self._reader, self._pool, self._copy, self._callers = reader, pool, copy, callers
         self._offset = ENTRY.size + 8 * position
         self._numbers: dict[EventStack, int] = {}  # counted from 0, in the order of the dictionary
@@ -56,11 +54,11 @@ class CallStacks:
         """Return the entries with their stacks' numbers, and which of them have one. The others are lost."""
         entries = entries.compacted()
         places = entries.starts + self._offset // 8
-        slots = entries.words[places]
+        slots, tags = entries.words[places], entries.tags()
         is_kept = slots != 0
         self._reader.begin_batch()
         for index in np.flatnonzero(is_kept).tolist():
-            stack = self._take(int(slots[index]) - 1)
+            stack = self._take(int(slots[index]) - 1, self.functions[int(tags[index])])
             if stack in self._numbers or len(self._numbers) < MOST_STACKS:
                 entries.words[places[index]] = self._numbers.setdefault(stack, len(self._numbers))
             else:
@@ -86,10 +84,10 @@ class CallStacks:
         """Forget the stacks, when no call that has one is left."""
         self._numbers.clear()
 
-    def _take(self, slot: int) -> EventStack:
+    def _take(self, slot: int, function: int) -> EventStack:
         start = self._pool.address + PAGE_SIZE + slot * self._copy.stride
         size, *values = SLOT_HEADER.unpack(self._pool.read(start, SLOT_HEADER.size))
         data = self._pool.read(start + SLOT_HEADER.size, min(size, self._copy.size))
         self._pool.write(self._pool.address + slot, b"\0")
-        registers = dict(zip(REGISTERS, values, strict=True), rip=self._function)
+        registers = dict(zip(REGISTERS, values, strict=True), rip=function)
         return self._reader.stack_of(registers, data, self._callers + 1, is_at_entry=True)

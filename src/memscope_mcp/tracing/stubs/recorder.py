@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memscope_mcp.tracing import ledger, ring
+from memscope_mcp.tracing import ledger, ring, tally
 from memscope_mcp.tracing.plan import (
     Argument,
     Behind,
@@ -223,10 +223,13 @@ def _reject(drop_if_withheld: str) -> str:
 
 
 def _count(key: Key, drop_if_withheld: str) -> str:
-    """Return code that counts the call by its key, and skips the recording."""
+    """Return code that counts the call by its hook's tag and its key, and skips the recording."""
     return f"""
         {counting.take_key(key, _on_entry)}
         {drop_if_withheld}
+        mov eax, [state+{TAG}]
+        push rax
+        add ecx, {tally.TAG_SIZE}
         mov rsi, rsp
         mov rdi, [state+{COUNTERS}]
         mov rdi, [rdi+{ledger.TALLY}]
