@@ -96,7 +96,12 @@ class Operations:
         rows = self.server.lua("disassemble", self.random.choice(self.places.called).address)
         choices = [(row["address"], new) for row in rows if (new := other_encoding(bytes.fromhex(row["bytes"])))]
         for address, new in self._sample(choices, 1):
-            self.server.lua("patchBytes", address, list(new))
+            if self.random.random() < 0.5:
+                self.server.lua("patchBytes", address, list(new))
+            else:
+                self.server.lua("definePatch", "other_encoding", address, list(new))
+                self.server.lua("setPatch", "other_encoding", True)
+                self.server.lua("removePatch", "other_encoding")
             self._check(self.server.lua("readBytes", address, len(new)) == list(new), "code after a patch")
             self.record.done["patch"] += 1
             if self.random.random() < 0.5:
@@ -136,7 +141,8 @@ class Operations:
 
     def stacks(self) -> None:
         """Take all stacks at one instant, and then ask about each of some threads, which may have ended by then."""
-        groups = self.server.lua("backtraces", {"limit": 20, "text": True})["groups"]
+        detail = self.random.choice(["text", "locals"])
+        groups = self.server.lua("backtraces", {"limit": 20, detail: True})["groups"]
         tids = [tid for group in groups for tid in group["tids"]]
         self._check(len(set(tids)) == len(tids) > 0, "list of threads with stacks", str(tids))
         for thread in self._sample(self.server.lua("getThreads"), 2):

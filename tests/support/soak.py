@@ -146,6 +146,27 @@ class Soak:
             return {{result, readEvents(mix).rows[1].result}}"""
         assert self.lua(_UNTIL + script) == [2 * 31 + (3 ^ 0x5555)] * 2
 
+    def step_types_and_names(self):
+        script = f"""defineTypes("struct Vitals {{ int mana, health; char spare[{self.rng.randrange(1, 99)}]; }};")
+            defineName("health", "{self.child.name}!the_world->team->leader->health")
+            local values = {{readValue("$health"), readValue("$health-4", "Vitals").health}}
+            removeName("health")
+            return values"""
+        assert self.lua(script) == [731, 731]
+
+    def step_patch(self):
+        number = self.rng.randrange(1000)
+        self.lua(f"definePatch('fixed', {self.work['mix']}, {{assembly = 'mov eax, {number}; ret'}})")
+        self.lua("setPatch('fixed', true)")
+        assert self.work.run("drive_mix", 1) == number
+        self.lua("setPatch('fixed', false) removePatch('fixed')")
+        assert self.work.run("drive_mix", 1) == 7 ^ 0x5555
+
+    def step_stacks(self):
+        groups = self.lua("return backtraces({locals = true}).groups")
+        serving = [frame for group in groups for frame in group["frames"] if "!serve" in frame["at"]]
+        assert serving and all("line" in frame["locals"] for frame in serving)
+
     def step_target_changes(self):
         scan = self.raw.start("scan", pattern=struct.pack("<I", self.number).hex(), scope={"kind": "process"})
         self.child.release(self.child.repeat(b"\1", MIB), MIB)
