@@ -18,7 +18,7 @@ from memscope_mcp.extensions.hook_manager import HookManager
 from memscope_mcp.extensions.session import Session
 from memscope_mcp.extensions.thread_members import ThreadMembers
 from memscope_mcp.lua.plugin_values import Table
-from memscope_mcp.plugins import PluginBase, capture, declare, types
+from memscope_mcp.plugins import PluginBase, capture, declare, runtime, types
 from memscope_mcp.plugins.bundled import SUMMARIES
 from memscope_mcp.server.tools import TOOLS
 
@@ -75,7 +75,7 @@ def _plugin_api() -> Iterator[str]:
 
 
 def _importable() -> Iterator[str]:
-    for module in (extensions, plugins, declare, capture, types):
+    for module in (extensions, plugins, declare, capture, runtime, types):
         yield from (f"import {module.__name__}.{name}" for name in module.__all__)
     yield from (f"import {paths.__name__}.{name}" for name in paths.DataFolder(ROOT).named())
     classes = inspect.getmembers(errors, lambda each: inspect.isclass(each) and issubclass(each, Exception))
