@@ -30,7 +30,7 @@ def module_of(program: Program, address: int) -> Module:
     program.check_alive()
     if module := program.modules.find_by_address(address):
         return module
-    detail = f"{hex_address(address)} is in no module. One that was loaded since attach needs modules(refresh=true)."
+    detail = f"{hex_address(address)} is in no module."
     raise MemscopeError(Code.INVALID_ADDRESS, detail, hint="For the heap there are watchMemory and scanPointer.")
 
 

@@ -73,7 +73,7 @@ class PathSet(ResultSet):
         """Yield a note for each module of the paths that is missing, or is another build."""
         for name, size in self.module_sizes.items():
             if not (module := _module(program, name)):
-                yield f"Paths from {name} lead nowhere: it is not loaded, or needs modules(refresh=true)."
+                yield f"Paths from {name} lead nowhere: it is not loaded."
             elif module.size != size:
                 yield f"{name} has another size than when the paths were found, so it is another build."
 
