@@ -107,6 +107,24 @@ def test_a_path_survives_a_restart(shared_server, spawn, unique):
     assert len(saved.load([folder], "Santé 1.1").paths) == found["count"]
 
 
+def test_paths_saved_under_a_part_of_the_name_are_found_by_any_other(shared_server, spawn, unique):
+    server, child = shared_server, spawn(unique)
+    health = child.do("world", b=1)
+    save = f"return scanPointerPaths({health}, {{max_results = 5, save = 'health'}}).saved"
+    part = Path(server.ok("attach", process_name=unique[1:])["scripts_dir"])
+    file = Path(server.lua(save))
+    for way in ({"pid": child.pid}, {"process_name": unique[2:]}):
+        assert server.ok("attach", **way)["project"]["saved_paths"] == ["health"]
+        assert server.lua("return filterPointerPaths('health', {value = 731}).count") == 5
+    # A file under that part is read first, so it is also the one to replace.
+    part.mkdir()
+    file.rename(part / file.name)
+    server.ok("attach", process_name=unique[1:])
+    assert Path(server.lua(save)).parent == part
+    labelled = Path(server.ok("attach", pid=child.pid, process_name=f"other {unique}")["scripts_dir"])
+    assert Path(server.lua(save)).parent == labelled
+
+
 @both_widths
 def test_paths_through_a_stack_come_last(server, child):
     goal, roots = child.map(), child.own_symbol("zeroed_globals")

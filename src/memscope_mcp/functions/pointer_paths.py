@@ -109,6 +109,13 @@ class PointerPaths(ValueFunctions):
         names = (lease.attachment.label, lease.program.identity.process.name)
         return list(dict.fromkeys(map(SavedScripts(self.parts.folder.scripts).folder, names)))
 
+    def _folder_to_save_in(self, lease: Lease, name: str) -> Path:
+        """Return the program's own folder if it was attached by a part of its name, which may differ next time."""
+        from memscope_mcp.scanning.pointers import saved
+
+        folders = self._folders(lease)
+        return folders[0] if lease.attachment.has_own_label or saved.existing(folders[:1], name) else folders[-1]
+
     def _keep_and_save(self, lease: Lease, found: "PathSet", name: str | None) -> dict[str, Any]:
         from memscope_mcp.scanning.pointers import saved
 
@@ -117,7 +124,7 @@ class PointerPaths(ValueFunctions):
             self.engine.run.note("There are no paths, so nothing was saved, and an earlier file was kept.")
         elif name:
             try:
-                result |= saved.save(self._folders(lease)[0], name, found)
+                result |= saved.save(self._folder_to_save_in(lease, name), name, found)
             except MemscopeError as error:
                 hint = f"The paths are in set {result['set']}; filterPointerPaths can save them."
                 raise error.recoded(error.error, set=result["set"], hint=hint) from None

@@ -24,8 +24,7 @@ def open_project(attachment: Attachment, folder_of: Callable[[str], Path], load_
 
     program = attachment.program
     own = folder_of(program.identity.process.name) / FILE_NAME
-    is_own_name = any(attachment.label.strip().casefold() in name for name in program.identity.process.names)
-    path = own if is_own_name or attachment.chosen_by_name else folder_of(attachment.label) / FILE_NAME
+    path = folder_of(attachment.label) / FILE_NAME if attachment.has_own_label else own
     with suppress(OSError, ValueError):  # the first use says what is wrong with the path
         path = own if own.is_file() and not path.is_file() else path
     program.saved = project = Project(attachment, path, load_routine)

@@ -44,6 +44,12 @@ class Attachment:
         self._resources = ExitStack()
 
     @property
+    def has_own_label(self) -> bool:
+        """Whether the label is no part of the process's name, and so tells apart programs of one interpreter."""
+        label = self.label.strip().casefold()
+        return not self.chosen_by_name and not any(label in name for name in self.program.identity.process.names)
+
+    @property
     def control(self) -> Control:
         return self._require_changing().control
 

@@ -29,7 +29,7 @@ def save(folder: FilePath, name: str, paths: PathSet) -> dict[str, str]:
 
     A file of that name is kept under a number, since one filter with a wrong value would lose its paths.
     """
-    earlier = _existing([folder], name)
+    earlier = existing([folder], name)
     path = earlier or folder / file_name(name)
     report = {"saved": str(path)}
     try:
@@ -63,7 +63,7 @@ def _as_json(paths: PathSet) -> str:
 
 def load(folders: list[FilePath], name: str) -> PathSet:
     """Read the paths of this name. Raises `SET_NOT_FOUND`, `READ_FAILED`, or what `parse` does."""
-    if not (path := _existing(folders, name)):
+    if not (path := existing(folders, name)):
         names = [path.name.removesuffix(SUFFIX) for path in _listed(folders)]
         detail = f"There are no saved paths {quoted(name)} in {folders[0]}.{suggestion(name, names)}"
         raise MemscopeError(Code.SET_NOT_FOUND, detail, hint=f"It has: {', '.join(names[:30]) or 'none'}.")
@@ -131,7 +131,7 @@ def _require(condition: bool, cause: str) -> None:
         raise MemscopeError(Code.INVALID_FILE, cause)
 
 
-def _existing(folders: list[FilePath], name: str) -> FilePath | None:
+def existing(folders: list[FilePath], name: str) -> FilePath | None:
     """Return the file of this name. As on Windows, its letters may be in another case."""
     wanted = file_name(name)
     found = [path for path in _listed(folders) if path.name.casefold() == wanted.casefold()]
