@@ -242,11 +242,13 @@ def test_scans(server, child):
     block = child.place(b"\x07" * 3000 + bytes(4) + struct.pack("<QQ", 0x1234567890, 0) + "é".encode())
     scope = f"{{kind = 'range', start = {block}, end_exclusive = '{block:#x}+0x1000'}}"
     status = {"termination": "scope_exhausted", "read_gaps_detected": False}
+    marker = child.do("own_marker")
+    at = server.lua(f"return formatAddress({marker})")
     cases = [
         *(("#AOBScan('07', {scope = scope})", 100), ("#AOBScan('07', {scope = scope, max_matches = 5000})", 3000)),
         (
             f"AOBScan('{DATA_MARKER.hex()}')",
-            {"1": child.do("own_marker"), "metadata": {"mode": "addresses", "returned_count": 1, "status": status}},
+            {"1": marker, "metadata": {"mode": "addresses", "returned_count": 1, "status": status, "at": [at]}},
         ),
         (
             "AOBScan('07', {scope = scope, mode = 'count'})",

@@ -17,6 +17,9 @@ from tests.support.workloads import Workloads
 DECLARATIONS = [row for _, declarations in declarations_with().values() for row in declarations]
 _FAULT = exception(0xC0000005, MODULE, (1, 0x45), rip=MODULE, rax=0x45)
 CRASH = minidump([(MODULE, bytes.fromhex("89 08 C3"))], exception=_FAULT)
+# 3 is OPEN_EXISTING; Linux reads only the first two arguments.
+OPEN_A_FILE = """callFunction(open, {args = {"absent.sav", 0, 0, 0, 3, 0, 0},
+  types = {path_type, "int32", "int32", "ptr", "int32", "int32", "ptr"}})"""
 FITS = """
 local function fits(actual, expected)
   if type(expected) ~= "table" or type(actual) ~= "table" then return actual == expected end
@@ -135,6 +138,10 @@ RECIPE_RESULTS = {
     "dumps": lambda result, name: result["path"].startswith(f"[{name}+"),
     "projects": lambda result, _: (result[0]["value"]["health"], result[2]["name"]) == (1000, "hurt"),
     "patches": lambda result, _: (result["state"], result["changed"], result["writes"][:2]) == ("on", True, "90"),
+    "files": lambda result, _: [(row["path"], row["result"]) for row in result] == [("absent.sav", -1)],
+    "strings": lambda result, name: any(
+        row["at"].startswith(f"{name}!describe_player") and row["string"] == "%s has %d health" for row in result
+    ),
     "addresses": lambda result, _: (result["value"], result["name"]) == (731, "Alice"),
     "scripts": lambda result, _: result == 1000,
 }
@@ -143,7 +150,7 @@ RECIPE_RESULTS = {
 @pytest.mark.parametrize("topic", ALL_TOPICS)
 def test_recipe(game, topic):
     recipe = game.server.lua(f"return help('{topic}')").partition("Recipe:\n")[2]
-    result = game.run(recipe)
+    result = game.run(recipe.replace("-- Let the program open its files.", f"{OPEN_A_FILE} --"))
     assert RECIPE_RESULTS[topic](result, game.child.name), result
 
 
@@ -170,6 +177,63 @@ def test_help_forgives_and_searches(shared_server):
         page = shared_server.lua(f"return help('{word}')")
         assert all(f"help('{topic}')" in page for topic in topics)
     assert "'readInteger'" in shared_server.fails("LUA_ERROR", "lua", script="readInteer(0)")["hint"]
+
+
+@pytest.mark.parametrize(
+    ("question", "topic"),
+    [
+        ("freeze my health", "values"),
+        ("find a pointer path that survives a restart", "values"),
+        ("what writes this value?", "code"),
+        ("why did this crash", "crash"),
+        ("why does it hang", "hang"),
+        ("read an object by field name", "types"),
+        ("which files does it open", "files"),
+        ("call a function", "calling"),
+        ("patch out an instruction", "patches"),
+        ("who references this string", "strings"),
+        ("segfault", "crash"),
+        ("capture its loopback traffic", "netcap"),
+    ],
+)
+def test_help_answers_a_question(shared_server, question, topic):
+    page = shared_server.lua(f"return help('{question}')")
+    assert page.partition("Topics that fit:\n")[2].removeprefix("help('").startswith(topic), page
+    assert topic not in ALL_TOPICS or page.endswith(ALL_TOPICS[topic].recipe)
+
+
+def test_help_does_not_answer_what_it_does_not_know(shared_server):
+    assert shared_server.lua("return help('what is a zebra')").endswith("help() lists the topics.")
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        ("callFunction('game.exe!add_numbers', 40)", "{args = {"),
+        ("callFunction('game.exe!add_numbers', {40, 2})", "{args = {"),
+        ("defineName('health', 'game.exe!current_player', 'int32')", "Valid here: type"),
+    ],
+)
+def test_a_likely_slip_is_told_the_right_form(server, child, call, advice):
+    assert advice in server.lua_failure("INVALID_ARGUMENT", call.replace("game.exe", child.name))["detail"]
+
+
+def test_an_answer_that_may_mislead_has_a_note(server, child):
+    call = f"callFunction('{child.name}!add_numbers', {{args = {{2, 10}}, ret = 'double'%s}})"
+    assert "as integers" in server.ok("lua", script=call % "")["note"]
+    assert "note" not in server.ok("lua", script=call % ", types = {'int32', 'int32'}")
+    assert "defineTypes" in server.ok("lua", script=f"findTypes('{child.name}!NoSuchType')")["note"]
+
+
+def test_a_scan_gives_its_first_hits_as_text(game):
+    hits, places = game.run(
+        "local hits, places = scanString('e', {max_matches = 12}), {}\n"
+        "for i, at in ipairs(hits.metadata.at) do places[i] = getAddress(at) end\n"
+        "return {{table.unpack(hits)}, places}"
+    )
+    assert (len(hits), places) == (12, hits[:10])
+    heap = "{kind = 'range', start = player, end_exclusive = player + 0x80}"
+    assert game.run(f"return scanString('Alice', {{scope = {heap}}}).metadata.at") == [f"0x{game.player + 0x10:X}"]
 
 
 def test_the_reference_page_is_up_to_date():

@@ -2,10 +2,11 @@
 
 import inspect
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from memscope_mcp.errors import quoted, suggestion
+from memscope_mcp.extensions.help_search import Entry, ranked
 from memscope_mcp.extensions.jobs import FAILING, JOBS
 from memscope_mcp.extensions.registry import Registry
 from memscope_mcp.extensions.topics import EXAMPLE_SETTING, TOPICS
@@ -15,7 +16,7 @@ from memscope_mcp.lua.engine import Function
 ALL_TOPICS = {**JOBS, **TOPICS}
 
 _OTHERS = "others"
-_MATCHES_SHOWN = 25
+_MATCHES_SHOWN = 12
 
 
 class Manual:
@@ -42,17 +43,39 @@ class Manual:
             pages += [line for name, line in self._absent.items() if spelling(name) == spelling(subject)]
             if pages:
                 return "\n\n".join(pages)
-        words = subject.casefold().split()
-        jobs = [f"help('{name}'): {topic.summary}" for name, topic in ALL_TOPICS.items() if topic.summary]
-        lines = [*jobs, *self._absent.values(), *map(self._summary, self._functions)]
-        matches = [line for line in lines if all(word in line.casefold() for word in words)]
-        if len(matches) > _MATCHES_SHOWN:
-            matches[_MATCHES_SHOWN:] = [f"... and {len(matches) - _MATCHES_SHOWN} more."]
-        head = f"Nothing is called {quoted(subject)}.{suggestion(subject, [*topics, *self._functions])}"
-        return "\n".join([head, *(["These mention it:", *matches] if matches else ["help() lists the topics."])])
+        found = "\n\n".join(self._search(subject))
+        may_be_mistyped = " " not in subject and subject.casefold() not in found.casefold()
+        nearest = suggestion(subject, [*topics, *self._functions]) if may_be_mistyped else ""
+        return f"Nothing is called {quoted(subject)}.{nearest}\n\n{found or 'help() lists the topics.'}"
+
+    def _search(self, question: str) -> list[str]:
+        """Return lists of the topics and functions that fit, and the whole page of the best topic."""
+        functions = [
+            Entry(name, self._summary(name), self._described(name)[1])
+            for name in self._functions
+            if not self._is_alias(name)
+        ]
+        topics, functions = ranked(question, self._topic_entries()), ranked(question, functions)
+        parts = [_lines("Topics that fit", topics), _lines("Functions that fit", functions)]
+        if topics and (best := topics[0].name) in ALL_TOPICS:
+            parts.append(f"This is help('{best}'):\n{self._topic(best)}")
+        return list(filter(None, parts))
+
+    def _topic_entries(self) -> Iterator[Entry]:
+        for name, topic in ALL_TOPICS.items():
+            if topic.summary:
+                yield Entry(name, f"help('{name}'): {topic.summary}", self._topic(name))
+        for name, extension in self._extensions.items():
+            if not extension.is_core:
+                yield Entry(name, f"help('{name}'): {extension.description}", extension.instructions)
+        for name, line in self._absent.items():
+            yield Entry(name, line, "")
 
     def _index(self) -> str:
-        parts = [f"help(topic) gives a recipe, and help(name) one function; other words search. {FAILING}"]
+        parts = [
+            "help(topic) gives a recipe, help(name) one function, and help('a question') searches. "
+            f"{FAILING} Leaving out a required argument ends it too."
+        ]
         parts += [_listed(name, job.summary, job.functions) for name, job in JOBS.items()]
         parts += [_listed(name, topic.summary, ()) for name, topic in TOPICS.items() if topic.summary]
         parts.append(f"{_OTHERS}: All other functions, such as readInteger, toHex, sleep, getModules and attach")
@@ -116,6 +139,13 @@ class Manual:
 
 def _listed(name: str, summary: str, functions: Sequence[str]) -> str:
     return f"{name}: {summary}\n  {' '.join(functions)}".rstrip()
+
+
+def _lines(title: str, entries: Sequence[Entry]) -> str:
+    lines = [entry.heading for entry in entries]
+    if len(lines) > _MATCHES_SHOWN:
+        lines[_MATCHES_SHOWN:] = [f"... and {len(lines) - _MATCHES_SHOWN} more."]
+    return "\n".join([f"{title}:", *lines]) if lines else ""
 
 
 def remarks(declaration: Declaration, name: str) -> str:

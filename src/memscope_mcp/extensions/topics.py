@@ -53,7 +53,7 @@ return {name = before.name, health = health, speed = speed}""",
         "uncached=true (GPU memory, which is otherwise skipped)}. Other options: mode ('addresses', 'first', 'count'), "
         "max_matches (100, or 5000 to count; up to 100000), "
         "timeout_ms, diagnostics. Hits are a sequence of addresses with a key metadata (so as a result they are an "
-        "object; toHex makes them readable). A search was complete only if "
+        "object), and metadata.at has the first ten as text. A search was complete only if "
         "metadata.status.termination is 'scope_exhausted' and read_gaps_detected is false.",
         """\
 -- From a name on the screen to a static pointer that leads to its object
@@ -127,6 +127,44 @@ return {path = getProcessInfo().path, threads = #getThreads(), private_kib = byt
         """\
 local info = assert(getSocketInfo(readQword("game.exe!server_socket")), getLastError())
 return info.local_addr .. ":" .. info.local_port""",
+    ),
+    "files": Topic(
+        "Which files a program opens: trace the calls of a system function, with their arguments and results",
+        "A trace lasts between calls, so start it, let the program run, and read it in a later call. On Linux, some "
+        "programs use libc.so.6!openat, whose path is the second argument, and a Go program or a static one uses no "
+        "libc.so.6. A result of -1 means that the file was not opened. Other functions are traced in the same way; "
+        "findSymbols gives the module that has one. Related: help('callers'), help('hooking').",
+        """\
+local on_windows = package.config:sub(1, 1) ~= "/"
+local open = on_windows and "kernelbase.dll!CreateFileW" or "libc.so.6!open"
+local path_type = on_windows and "wstring" or "cstring"
+local id = assert(traceFunction(open, {args = {path_type}, ret = "int32"}))
+-- Let the program open its files. Then, in a later call:
+local opened = {}
+for i, row in ipairs(readEvents(id, 1000).rows) do
+  opened[i] = {path = row.args[1], result = row.result, by = row.at}
+end
+stopEvents(id)
+return opened""",
+        ("traceFunction", "readEvents", "stopEvents"),
+    ),
+    "strings": Topic(
+        "Which code references a string, such as a message on the screen",
+        "Code refers to the start of a string, so the recipe goes back from the words that it has found. Search for a "
+        "part without numbers or names, since the program fills those in. Windows programs often hold text as UTF-16: "
+        "give scanString {encoding = 'utf-16le'}, and go back two bytes at a time. If no code refers to a string, it "
+        "is usually in a table: scanPointer finds its entry there, and findXrefs the code that uses the table.",
+        """\
+local users = {}
+for _, hit in ipairs(assert(scanString("has %d health"))) do
+  local start = hit
+  while (readRaw(start - 1, 1) or ""):find("[%g%s]") do start = start - 1 end
+  for _, row in ipairs(assert(findXrefs(start, {size = hit - start + 1}))) do
+    users[#users + 1] = {at = row.at, instruction = row.text, string = readValue(start, "cstring")}
+  end
+end
+return users""",
+        ("scanString", "findXrefs"),
     ),
     "addresses": Topic(
         "The expressions that every tool and function takes for an address",

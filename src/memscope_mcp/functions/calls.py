@@ -42,6 +42,9 @@ class Calls(Functions):
         """Calls a function on a new thread. options: args; types, one for each argument, such as "int32", "ptr",
         "float", "double", "cstring" or "wstring" (without them a Lua float is a double and a string a cstring); ret
         ("int64"; "void" gives true); timeout_ms (5000). Wrong arguments can crash the target."""
+        if options and (not isinstance(options, dict) or 1 in options):
+            detail = 'The function\'s arguments go in options.args, as in callFunction(address, {args = {40, "text"}}).'
+            raise MemscopeError(Code.INVALID_ARGUMENT, detail, field="options")
         fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, ("args", "types", "ret", "timeout_ms"))
         values, names = (sequence_of(fields.get(key), MAX_ARGUMENTS, f"options.{key}") for key in ("args", "types"))
         if fields.get("types") is None:
@@ -53,6 +56,11 @@ class Calls(Functions):
         elif len(names) < len(values) or any(_text(name) not in ("ptr", "pointer") for name in names[len(values) :]):
             raise fields.refusal("types", f"has {len(names)} types for {len(values)} arguments")
         kind = result_type(_text(fields.get("ret")))
+        if fields.get("types") is None and kind and is_floating(kind) and set(names) == {"int64"}:
+            self.engine.run.note(
+                "callFunction passed the arguments as integers. If the function takes floats, this result is wrong: "
+                'give types, such as {"double"}.'
+            )
         arguments = []
         for index, name in enumerate(names):
             with _naming(f"argument {index + 1}"):

@@ -12,9 +12,8 @@ MOST_ROWS = 100_000
 
 def option_fields(options: Any, *keys: str) -> Fields:
     if not isinstance(options, dict) and options not in (None, []):
-        raise MemscopeError(
-            Code.INVALID_ARGUMENT, f"options must be a table with keys, not {quoted(options)}.", field="options"
-        )
+        detail = f"options must be a table with keys, not {quoted(options)}. Valid here: {', '.join(keys)}."
+        raise MemscopeError(Code.INVALID_ARGUMENT, detail, field="options")
     return Fields(options or {}, "options", Code.INVALID_ARGUMENT, keys)
 
 

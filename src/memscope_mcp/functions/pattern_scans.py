@@ -20,6 +20,7 @@ from memscope_mcp.target.spans import USER_SPACE_END
 
 _COMMON_CODECS = ("utf-8", "utf-16le", "utf-32", "shift_jis", "cp1251")
 _DEFAULT_HITS = 100
+_HITS_AS_TEXT = 10
 # ISO 2022 switches between character sets with these. Within a longer text they lie elsewhere.
 _SHIFTS_AT_THE_ENDS = re.compile(rb"\A(\x1b[ -/]+[0-~]|\x0e)+|(\x1b\(B|\x0f)\Z")
 
@@ -105,6 +106,9 @@ class PatternScans(Functions):
         (finding,) = outcome.findings
         counted = outcome.summary(finding) if options.mode == "count" else {"returned_count": finding.count}
         metadata = {"mode": options.mode, **counted, "status": outcome.status(finding)}
+        if first := finding.addresses[:_HITS_AS_TEXT]:
+            # As module+offset, since a scan should not wait for symbols.
+            metadata["at"] = list(map(self.session.last_modules()[0].describe, first))
         return {**dict(enumerate(finding.addresses, 1)), "metadata": {**metadata, "diagnostics": outcome.diagnostics()}}
 
     def _scan(self, patterns: Sequence[Pattern], options: Options, alignment: int = 1) -> Outcome:

@@ -25,6 +25,11 @@ class TypeLookups(Functions):
                 if len(rows) > most:
                     self.engine.run.note(f"More than {most} types fit; raise the limit, or name a module.")
                     break
+        if not rows:
+            self.engine.run.note(
+                "No type fits. Types come from debug information, which most released programs lack. "
+                "Without it, declare them with defineTypes."
+            )
         return rows[:most]
 
     @lua_function(

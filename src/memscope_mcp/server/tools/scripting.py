@@ -94,7 +94,7 @@ LUA = Tool(
     "lua",
     "Run a Lua 5.4 script in the server, for loops, structures, chains of scans and all that the other tools lack, "
     "such as why a program hangs (backtraces()) or crashed (getCrash()). "
-    'Start with `return help()`; help("memory") gives a topic with a recipe and help("readStruct") one function. '
+    'Start with `return help()`; help("values") gives a job with a recipe and help("scanValue") one function. '
     "The script's return value comes back in results.return and printed lines in output. Globals persist between "
     "calls. Functions return nil on failure, and the reply's warnings say why.",
     LuaArguments,
