@@ -10,6 +10,7 @@ import pytest
 
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.formats import coff, elf
+from memscope_mcp.formats.dwarf.lines import LineTable
 from memscope_mcp.formats.dwarf.locator import Locator
 from memscope_mcp.formats.dwarf.sections import Sections
 from memscope_mcp.formats.dwarf.units import Units
@@ -145,6 +146,35 @@ class WrittenSections(dict):
 
 def with_length(body):
     return struct.pack("<I", len(body)) + body
+
+
+def rows_of(program):
+    """The line that a program of DWARF 4, in hex, gives each address from 0x1000 on."""
+    header = bytes.fromhex("01 01 01 FB 0E 0E 00 01 01 01 01 00 00 00 01 00 00 01 02") + b"\0a.c\0\0\0\0\0"
+    sections = WrittenSections(
+        abbrev=bytes.fromhex("01 11 00  10 17  00 00  00"),
+        info=with_length(struct.pack("<HIBBI", 4, 0, 8, 1, 0)),
+        line=with_length(struct.pack("<H", 4) + with_length(header) + bytes.fromhex(program)) + bytes(16),
+    )
+    table = LineTable(Units(sections).starting_at(0), "")
+    return [table.at(address) for address in range(0x1000, 0x1005)]
+
+
+def test_the_rare_instructions_of_a_table_of_lines():
+    program = [
+        "00 05 02 00 10 00 00  05 81 01  03 C7 01  01",  # a column of two bytes, and line 200
+        "09 01 00  00 03 04 81 01  0D 81 01 05  03 B8 7F  01",  # a long discriminator, an unknown opcode, and line 128
+        "00 08 03 62 2E 63 00 00 00 00  04 02  02 01  06  01  02 01  00 01 01",  # the file b.c is defined
+        "00 05 02 03 10 00 00  01  02 01  00 01 01",  # each sequence starts afresh
+    ]
+    assert rows_of(" ".join(program)) == [("a.c", 200), ("a.c", 128), ("b.c", 128), ("a.c", 1), None]
+
+
+@pytest.mark.parametrize("rest", ["", "03", "03 80", "05 80", "09 01", "00", "00 00 01", "00 09 02 00", "00 02 04"])
+def test_a_table_of_lines_that_is_cut_short(rest):
+    with pytest.raises(MemscopeError) as raised:
+        rows_of(f"00 05 02 00 10 00 00  01 {rest}")
+    assert raised.value.error is Code.INVALID_IMAGE
 
 
 def test_the_indexes_and_line_0_that_only_clang_writes():

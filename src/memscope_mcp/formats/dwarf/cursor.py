@@ -2,7 +2,7 @@
 
 from memscope_mcp.formats.image import malformed
 
-_LONGEST_NUMBER = 128  # bits
+LONGEST_NUMBER = 128  # bits
 _IS_64_BIT = 0xFFFFFFFF  # as a length: the real one follows, and offsets have eight bytes
 
 
@@ -36,7 +36,7 @@ class Cursor:
         if value < 0x80:
             return value
         value &= 0x7F
-        for shift in range(7, _LONGEST_NUMBER, 7):
+        for shift in range(7, LONGEST_NUMBER, 7):
             byte = self.byte()
             value |= (byte & 0x7F) << shift
             if byte < 0x80:

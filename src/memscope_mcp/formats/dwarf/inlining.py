@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from memscope_mcp.formats.dwarf import constants as dw
 from memscope_mcp.formats.dwarf.function_names import FunctionNames
-from memscope_mcp.formats.dwarf.ranges import RangeMap, ranges_of
+from memscope_mcp.formats.dwarf.ranges import RangeMap, ranges_at
 from memscope_mcp.formats.dwarf.units import Entry, Unit
 
 
@@ -65,7 +65,7 @@ class Inlining:
         unit, rows = self._unit, []
         for offset, _, abbreviation in unit.walk(unit.root_offset, {dw.TAG_SUBPROGRAM}, is_shallow=is_shallow):
             if abbreviation.has_code:
-                rows += [(start, end, offset) for start, end in ranges_of(unit.entry_at(offset))]
+                rows += [(start, end, offset) for start, end in ranges_at(unit, offset)]
         return RangeMap(rows)
 
     def _read_function(self, top: int) -> _Function:
@@ -75,7 +75,7 @@ class Inlining:
             # A function that is only declared in this one, such as a lambda, has code and calls of its own.
             if abbreviation.tag == dw.TAG_INLINED_SUBROUTINE and (parent == top or parent in callers):
                 callers[offset] = 0 if parent == top else parent
-                ranges += [(start, end, offset) for start, end in ranges_of(self._unit.entry_at(offset))]
+                ranges += [(start, end, offset) for start, end in ranges_at(self._unit, offset)]
         return _Function(RangeMap(ranges), callers)
 
     def _call_of(self, entry: Entry) -> InlinedCall:

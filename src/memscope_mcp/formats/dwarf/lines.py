@@ -3,11 +3,14 @@
 import re
 from array import array
 from bisect import bisect_right
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
+from operator import length_hint
 from typing import NamedTuple
 
 from memscope_mcp.formats.dwarf import constants as dw
-from memscope_mcp.formats.dwarf.cursor import Cursor
+from memscope_mcp.formats.dwarf.cursor import LONGEST_NUMBER, Cursor
 from memscope_mcp.formats.dwarf.forms import Value, fixed_sizes, read_value
 from memscope_mcp.formats.dwarf.ranges import Range, RangeMap
 from memscope_mcp.formats.dwarf.units import Unit
@@ -15,7 +18,6 @@ from memscope_mcp.formats.image import malformed
 
 _ABSOLUTE = re.compile(r"[\\/]|[A-Za-z]:[\\/]")
 _LAST_OPCODE = 255
-_SHORT_DISCRIMINATOR = bytes([2, dw.LNE_SET_DISCRIMINATOR])  # the length, the opcode, and then one more byte
 
 
 class Line(NamedTuple):
@@ -108,9 +110,8 @@ class LineTable:
             self._files = [*self._read_paths(cursor, sizes)]
         else:
             self._read_old_paths(cursor)
-        cursor.position = program
-        while self._has_rows and cursor.position < end:
-            self._run_sequence(cursor, end, opcodes)
+        if self._has_rows:
+            self._run(iter(cursor.data[program:end]), opcodes)
 
     def _read_paths(self, cursor: Cursor, sizes: dict[int, int]) -> list[tuple[int, str]]:
         columns = [(cursor.unsigned(), cursor.unsigned()) for _ in range(cursor.byte())]
@@ -134,63 +135,85 @@ class LineTable:
         folder, _time, _size = cursor.unsigned(), cursor.unsigned(), cursor.unsigned()
         self._files.append((folder, name))
 
-    def _run_sequence(self, cursor: Cursor, end: int, opcodes: _Opcodes) -> None:  # noqa: C901 (a branch an opcode)
-        """Run the program up to the end of a sequence, and keep its rows unless its code was discarded."""
+    def _run(self, program: Iterator[int], opcodes: _Opcodes) -> None:  # noqa: C901 (a branch an opcode)
+        """Run the program, and keep its sequences. It takes its bytes from an iterator, which is faster than a cursor.
+
+        The opcodes are tested for in the order of their frequency.
+        """
         step, _, _, first_special, argument_counts = opcodes
-        data, position, advances = cursor.data, cursor.position, _advances(opcodes)
+        advances = _advances(opcodes)
         rows: dict[int, tuple[int, int]] = {}  # of several for one address, the last is that of its instruction
         address, file, line = 0, 1, 1
-        while position < end:
-            opcode = data[position]
-            position += 1
+        for opcode in program:
             if opcode >= first_special:
                 address_advance, line_advance = advances[opcode]
                 address += address_advance
                 line += line_advance
                 rows[address] = file, line
-            elif opcode == dw.LNS_SET_COLUMN and data[position] < 0x80:  # a third of all, so it is spared the cursor
-                position += 1
+            elif opcode == dw.LNS_SET_COLUMN:
+                while next(program, 0) >= 0x80:
+                    pass
+            elif opcode == dw.LNS_NEGATE_STMT:
+                pass
             elif opcode == dw.LNS_COPY:
                 rows[address] = file, line
+            elif opcode == dw.LNS_ADVANCE_LINE:
+                line += _number(program, is_signed=True)
+            elif opcode == dw.LNS_SET_FILE:
+                file = _number(program)
             elif opcode == dw.LNS_CONST_ADD_PC:
                 address += advances[_LAST_OPCODE][0]
-            elif opcode == dw.LNS_EXTENDED and data.startswith(_SHORT_DISCRIMINATOR, position):  # frequent, and unused
-                position += len(_SHORT_DISCRIMINATOR) + 1
-            elif opcode == dw.LNS_EXTENDED or argument_counts[opcode - 1]:
-                cursor.position = position
-                if opcode == dw.LNS_ADVANCE_LINE:
-                    line += cursor.signed()
-                elif opcode == dw.LNS_SET_FILE:
-                    file = cursor.unsigned()
-                elif opcode == dw.LNS_ADVANCE_PC:
-                    address += cursor.unsigned() * step
-                elif opcode == dw.LNS_FIXED_ADVANCE_PC:
-                    address += cursor.number(2)
-                elif opcode == dw.LNS_EXTENDED:
-                    extended = cursor.take(cursor.unsigned())
-                    if extended[0] == dw.LNE_END_SEQUENCE:
-                        self._keep(rows, address)
-                        return
-                    if extended[0] == dw.LNE_SET_ADDRESS:
-                        address = int.from_bytes(extended[1:], "little")
-                    elif extended[0] == dw.LNE_DEFINE_FILE:
-                        definition = Cursor(extended, 1)
-                        self._add_old_file(definition, definition.text())
-                else:
-                    for _ in range(argument_counts[opcode - 1]):
-                        cursor.unsigned()
-                position = cursor.position
+            elif opcode == dw.LNS_EXTENDED:
+                size, kind = _number(program), next(program, 0)
+                if kind == dw.LNE_SET_DISCRIMINATOR and size == 2:  # frequent, and unused
+                    next(program, 0)
+                    continue
+                argument = _take(program, size - 1)
+                if kind == dw.LNE_END_SEQUENCE:
+                    self._keep(rows, address)
+                    rows, address, file, line = {}, 0, 1, 1
+                elif kind == dw.LNE_SET_ADDRESS:
+                    address = int.from_bytes(argument, "little")
+                elif kind == dw.LNE_DEFINE_FILE:
+                    definition = Cursor(argument)
+                    self._add_old_file(definition, definition.text())
+            elif opcode == dw.LNS_ADVANCE_PC:
+                address += _number(program) * step
+            elif opcode == dw.LNS_FIXED_ADVANCE_PC:
+                address += int.from_bytes(_take(program, 2), "little")
+            else:
+                for _ in range(argument_counts[opcode - 1]):
+                    _number(program)
         if rows:
             raise malformed("a table of lines ends in the middle of a sequence")
-        cursor.position = position
 
     def _keep(self, rows: dict[int, tuple[int, int]], end: int) -> None:
+        """Keep a sequence's rows, unless its code was discarded."""
         if not rows or not self._unit.sections.is_code(next(iter(rows))):
             return
         addresses = sorted(rows)
         files = array("I", [rows[address][0] for address in addresses])
         lines = array("I", [rows[address][1] & 0xFFFFFFFF for address in addresses])  # Clang lets them wrap round
         self._sequences.append(_Sequence(addresses[0], end, array("Q", addresses), files, lines))
+
+
+def _number(program: Iterator[int], is_signed: bool = False) -> int:
+    """Read a number in LEB128."""
+    value = bits = 0
+    for byte in program:
+        value |= (byte & 0x7F) << bits
+        bits += 7
+        if byte < 0x80:
+            return value - (1 << bits) if is_signed and byte & 0x40 else value
+        if bits >= LONGEST_NUMBER:
+            break
+    raise malformed("a number has no end")
+
+
+def _take(program: Iterator[int], size: int) -> bytes:
+    if not 0 <= size <= length_hint(program):
+        raise malformed("an instruction does not fit in its table of lines")
+    return bytes(islice(program, size))
 
 
 def _joined(folder: str, path: str) -> str:

@@ -14,6 +14,8 @@ from memscope_mcp.formats.image import malformed
 
 Range = tuple[int, int]  # a start and an end
 _PAIRS = {4: Struct("<II"), 8: Struct("<QQ")}  # by the size of an address
+_HEADERS = {4: Struct("<HIBB"), 8: Struct("<HQBB")}  # of a unit's part of `.debug_aranges`, by the size of an offset
+_ATTRIBUTES = {dw.AT_RANGES, dw.AT_LOW_PC, dw.AT_HIGH_PC}
 
 
 class RangeMap:
@@ -41,6 +43,11 @@ def ranges_of(entry: Entry) -> list[Range]:
     return _kept(entry.unit.sections, _recorded(entry))
 
 
+def ranges_at(unit: Unit, offset: int) -> list[Range]:
+    """Return `ranges_of` the entry at an offset, and read no more of it than that takes."""
+    return ranges_of(unit.entry_at(offset, only=_ATTRIBUTES))
+
+
 def ranges_by_unit(sections: Sections) -> dict[int, list[Range]]:
     """Return what `.debug_aranges` lists, by the offsets of units. Clang adds nothing to it."""
     cursor = Cursor(sections["aranges"])
@@ -48,13 +55,14 @@ def ranges_by_unit(sections: Sections) -> dict[int, list[Range]]:
     while cursor.position < len(cursor.data):
         start = cursor.position
         end, offset_size = cursor.table_length()
-        version, unit, size, segment_size = cursor.number(2), cursor.number(offset_size), cursor.byte(), cursor.byte()
+        header = _HEADERS[offset_size]
+        version, unit, size, segment_size = header.unpack(cursor.take(header.size))
         if version != 2 or size not in (4, 8) or segment_size:
             raise malformed(".debug_aranges has an unknown header")
         cursor.position += (start - cursor.position) % (2 * size)
         room = max(end - cursor.position, 0)
         pairs = _PAIRS[size].iter_unpack(cursor.take(room - room % (2 * size)))
-        found.setdefault(unit, []).extend(_kept(sections, ((low, low + length) for low, length in pairs)))
+        found.setdefault(unit, []).extend(_kept(sections, [(low, low + length) for low, length in pairs]))
         cursor.position = end
     return found
 

@@ -1,9 +1,12 @@
 """The DWARF sections of an ELF or a PE file. They are copied, so the file need not stay open or unchanged."""
 
+import threading
 import zlib
-from collections.abc import Set
+from collections.abc import Iterable, Set
+from contextlib import suppress
 from typing import NamedTuple
 
+from memscope_mcp.errors import MemscopeError
 from memscope_mcp.formats import coff, elf, elf_records, pe_records
 from memscope_mcp.formats.image import Image, malformed
 from memscope_mcp.formats.pe import PeImage
@@ -37,6 +40,7 @@ class Sections:
         self._stored = stored
         self._packed = {name: _copied(file, row) for name, row in stored.items()}
         self._unpacked: dict[str, bytes] = {}
+        self._unpacking = {name: threading.Lock() for name in stored}
 
     @classmethod
     def of_elf(cls, file: Image, limit: Limit, wanted: Set[str] = _USED) -> "Sections":
@@ -71,10 +75,23 @@ class Sections:
         return "info" in self._stored and "line" in self._stored
 
     def __getitem__(self, name: str) -> bytes:
-        if (packed := self._packed.get(name)) is not None:
-            self._unpacked[name] = _unpacked(name, packed, self._stored[name])
-            self._packed.pop(name, None)  # another thread may have been faster
+        if name in self._packed:
+            with self._unpacking[name]:
+                if name in self._packed:  # another thread may have been faster
+                    self._unpacked[name] = _unpacked(name, self._packed[name], self._stored[name])
+                    del self._packed[name]
         return self._unpacked.get(name, b"")
+
+    def unpack_in_background(self, names: Iterable[str]) -> None:
+        """Have a thread unpack those of these sections that are compressed. Python runs on while zlib or zstd works."""
+
+        def unpack() -> None:
+            for name in compressed:
+                with suppress(MemscopeError):  # whoever asks for the section will get the error
+                    self[name]
+
+        if compressed := [name for name in names if name in self._packed and self._stored[name].packing != _PLAIN]:
+            threading.Thread(target=unpack, name="unpacker", daemon=True).start()
 
     def is_code(self, address: int) -> bool:
         """Return whether an address lies in the module's code.

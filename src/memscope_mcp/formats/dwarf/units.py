@@ -4,7 +4,7 @@ Damaged data raises `INVALID_IMAGE`, or `IndexError` where it leads past the end
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
@@ -147,14 +147,19 @@ class Unit:
     def root(self) -> Entry:
         return self.entry_at(self.root_offset)
 
-    def entry_at(self, offset: int) -> Entry:
+    def entry_at(self, offset: int, only: Set[int] | None = None) -> Entry:
+        """Return an entry. If `only` some attributes are needed, others may be left unread."""
         if not self.root_offset <= offset < self.end:
             raise malformed("a reference leads out of its unit")
-        cursor = Cursor(self.data, offset)
+        cursor, sizes, values = Cursor(self.data, offset), self._sizes, {}
         abbreviation = self._abbreviations()[cursor.unsigned()]
-        values = {attribute: forms.read_value(cursor, form, self._sizes) for attribute, form in abbreviation.attributes}
-        for attribute, constant in abbreviation.constants.items():
-            values[attribute] = Value(dw.FORM_IMPLICIT_CONST, constant)
+        for attribute, form in abbreviation.attributes:
+            if only and attribute not in only and form in sizes:
+                cursor.position += sizes[form]
+            elif form == dw.FORM_IMPLICIT_CONST:
+                values[attribute] = Value(form, abbreviation.constants[attribute])
+            else:
+                values[attribute] = forms.read_value(cursor, form, sizes)
         return Entry(self, offset, abbreviation.tag, values)
 
     def walk(self, top: int, tags: set[int], *, is_shallow: bool = False) -> Iterator[tuple[int, int, Abbreviation]]:
@@ -229,7 +234,9 @@ class Unit:
         raise malformed(f"a value of form {value.form:#x} stands where a reference belongs")
 
     def sibling_before(self, position: int) -> int:
-        sibling = self.offset + Cursor(self.data, position - 4).number(4)
+        if position > len(self.data):
+            raise IndexError
+        sibling = self.offset + int.from_bytes(self.data[position - 4 : position], "little")
         if sibling < position:
             raise malformed("an entry's sibling lies before it")
         return sibling

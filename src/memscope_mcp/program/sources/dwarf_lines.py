@@ -27,6 +27,7 @@ class DwarfLines:
         self._file = file
         self._locator = Locator(file.units)
         self._known_scopes = lru_cache(_SCOPES_KEPT)(self._scopes_at)
+        file.units.sections.unpack_in_background(("info", "abbrev", "line"))  # the large ones that any address needs
 
     def at(self, offset: int) -> list[SourcePlace]:
         try:

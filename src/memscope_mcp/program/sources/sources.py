@@ -36,6 +36,13 @@ class Sources:
         self._settings = settings
         self._lock = threading.Lock()
 
+    def prepare(self, module: Module) -> None:
+        """Open a module's debug information ahead of its use. What is compressed is unpacked in the background."""
+        images = self._loaded.current().images
+        with self._lock:
+            if images.snapshot.find_by_address(module.base) == module:
+                self._kinds_of(images, module)
+
     def at(self, address: int) -> list[SourcePlace]:
         """Return the line of an address, and then that of each inlined call that it lies in, innermost first.
 
