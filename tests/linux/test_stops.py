@@ -16,6 +16,7 @@ import pytest
 
 from memscope_mcp import __version__
 from memscope_mcp.backends.linux import procfs
+from memscope_mcp.backends.linux.tracer.client import Tracer
 from tests.support.child import MIB, PROGRAMS, built_for
 from tests.support.client import Server
 from tests.support.marks import both_widths, needs_x64, only_32_bits
@@ -331,6 +332,20 @@ def test_a_tracer_admits_no_guest_that_could_not_debug_it(shared_server, stack):
             socket.send_fds(visitor, [b"!"], [proof := os.open(path, flags)])
             os.close(proof)
             assert visitor.recv(1) == b""
+
+
+def test_a_tracer_that_was_prepared_is_the_one_that_is_used(child):
+    def children():
+        return set(procfs.read_file("thread-self", "children").split())
+
+    tracer, before = Tracer(), children()
+    tracer.prepare()
+    tracer.prepare()
+    assert len(children() - before) == 1 and not procfs.status_number(child.pid, "TracerPid")
+    with tracer.holding([child.pid]):
+        assert procfs.status_number(child.pid, "TracerPid") == tracer.pid
+    tracer.prepare()
+    assert children() == before
 
 
 def test_a_tracer_that_was_killed_is_replaced(session, child):

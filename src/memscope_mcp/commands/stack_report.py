@@ -7,6 +7,7 @@ from typing import Any
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.program.program import Program
+from memscope_mcp.stacks.copying import copy_for_showing
 from memscope_mcp.stacks.crashes.crash import find_crash
 from memscope_mcp.stacks.crashes.details import crash_details, doubt_about
 from memscope_mcp.stacks.groups import Backtrace, grouped
@@ -30,7 +31,7 @@ class Report:
     def __init__(self, program: Program, limit: int) -> None:
         self._program = program
         self._names = {thread.tid: thread.name for thread in program.threads()}
-        copies = program.copy_threads()
+        copies = copy_for_showing(program)
         stacks = unwind_all(program, copies, limit)
         self._count = len(copies)
         self._waits = find_waits(program, copies, stacks)

@@ -25,6 +25,7 @@ class Stacks(Functions):
         up to 100,000); text = true for each frame as one line; and locals = true, which gives each frame with debug
         information its arguments and variables as locals = {name = value}. Values are as readValue shows them, and one
         that is optimised out or not known is {error, detail}."""
+        from memscope_mcp.stacks.copying import copy_for_showing
         from memscope_mcp.stacks.groups import backtrace_of
         from memscope_mcp.stacks.locals.option import LocalsOption
         from memscope_mcp.stacks.unwinder import DEFAULT_FRAMES, MOST_FRAMES, unwind
@@ -33,7 +34,7 @@ class Stacks(Functions):
         limit, as_text = fields.integer("limit", DEFAULT_FRAMES, 1, MOST_FRAMES), fields.boolean("text")
         option = LocalsOption(fields, self.engine.run.check, self.engine.run.note)
         with self.session.reading() as program:
-            (copy,) = program.copy_threads([tid])
+            (copy,) = copy_for_showing(program, [tid])
             variables = option.reader(program, [copy])
             locals_of = partial(variables.of, tid) if variables else None
             stack = backtrace_of(program, unwind(program, copy, limit), limit, as_text=as_text, locals_of=locals_of)
@@ -47,6 +48,7 @@ class Stacks(Functions):
         at, owner, timed, note} for locks whose owner is recorded, and a deadlock lists threads that each wait for the
         next. Options: those of backtrace, and tids to take only those threads. Without a limit, stacks are cut to the
         depth at which all fit in one reply."""
+        from memscope_mcp.stacks.copying import copy_for_showing
         from memscope_mcp.stacks.groups import fitted, grouped, json_size, named, own_names
         from memscope_mcp.stacks.locals.option import LocalsOption
         from memscope_mcp.stacks.locks.finder import find_waits, waits_holding_up
@@ -58,7 +60,7 @@ class Stacks(Functions):
         option = LocalsOption(fields, self.engine.run.check, self.engine.run.note)
         with self.session.reading() as program:
             names = own_names(program)
-            copies = program.copy_threads(tids := _tids(fields))
+            copies = copy_for_showing(program, tids := _tids(fields))
             stacks = unwind_all(program, copies, limit)
             waits = find_waits(program, copies, stacks) if tids is None else waits_holding_up(program, tids)
             locks = {"deadlocks": waits.deadlocks(), "waiting_on": waits.rows(program)}

@@ -88,6 +88,10 @@ class Program:
     def threads(self) -> list[Thread]:
         return self._target.threads(with_names=True)
 
+    def expect_stop(self) -> None:
+        """Say that `copy_threads` will follow, so that the first one can be prepared beside other work."""
+        self._target.expect_stop()
+
     def locate_threads(self) -> list[ThreadCopy]:
         """Return where each thread is, stopping as few as possible. On Linux, one that rests has no stack copied."""
         return self._target.locate_threads()

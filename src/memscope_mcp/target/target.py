@@ -43,6 +43,9 @@ class Target(Memory, Loader, Protocol):
     def threads(self, *, with_names: bool = False) -> list[Thread]:
         """Return the threads. They may lack their names unless those are asked for."""
 
+    def expect_stop(self) -> None:
+        """Begin to prepare what `copy_threads` needs, without waiting for it. It does nothing to the target."""
+
     def locate_threads(self) -> list[ThreadCopy]:
         """Like `copy_threads`, but it stops as little as it can. Copies may lack their stacks and most registers."""
 

@@ -198,6 +198,9 @@ class DumpTarget:
         meanwhile()
         return self.thread_copier(tids)
 
+    def expect_stop(self) -> None:
+        pass
+
     def locate_threads(self) -> list[ThreadCopy]:
         return self.copy_threads(None, lambda: None)
 

@@ -6,7 +6,6 @@ import threading
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from memscope_mcp.backends.linux.maps import parse_maps
 from memscope_mcp.target.process import Process, Thread, ThreadState
 
 _COMM_LENGTH = 15
@@ -142,6 +141,8 @@ def program_path(pid: int) -> str | None:
     """Return the path of the executable, which under Wine is the Windows program's."""
     if not (program := windows_program(pid)):
         return link(pid, "exe")
+    from memscope_mcp.backends.linux.maps import parse_maps  # the tracer's start need not wait for the file formats
+
     paths = (mapping.file_path for mapping in parse_maps(read_file(pid, "maps") or b""))
     name = f"/{PureWindowsPath(program).name.casefold()}"
     return next((path for path in paths if path.casefold().endswith((name, f"{name}.exe"))), program)

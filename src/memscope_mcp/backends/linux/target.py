@@ -144,6 +144,9 @@ class LinuxTarget:
         self._check_alive()
         return threads
 
+    def expect_stop(self) -> None:
+        self._tracer.prepare()
+
     def copy_threads(self, tids: Collection[int] | None, meanwhile: Callable[[], None]) -> list[ThreadCopy]:
         return self._live_threads().copy(tids, meanwhile)
 

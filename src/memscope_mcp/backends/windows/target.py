@@ -141,6 +141,9 @@ class WindowsTarget:
         threads = toolhelp.threads(self._handle.win32, self.identity.process.pid)
         return toolhelp.described(self._handle.win32, threads) if with_names else threads
 
+    def expect_stop(self) -> None:
+        pass
+
     def locate_threads(self) -> list[ThreadCopy]:
         return self.copy_threads(None, lambda: None)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import memscope_mcp
 from memscope_mcp.backends.linux import procfs
@@ -28,15 +28,29 @@ main(channel=int(sys.argv[1]), server=int(sys.argv[2]))
 """
 
 
+class _Start(NamedTuple):
+    """A tracer that may not be ready yet."""
+
+    starter: "subprocess.Popen[bytes]"  # it ends once it has forked the tracer
+    tracer: Connection
+
+
 class Tracer:
     """Starts the tracer on first use. Its methods raise OSError, and ProcessLookupError for a thread that has ended."""
 
     def __init__(self) -> None:
         self.pid: int | None = None
         self._own: Connection | None = None
+        self._starting: _Start | None = None
         self._holder_of: dict[int, Connection] = {}  # by the id of each thread that we hold
         self._turn = threading.RLock()
         self._holding = threading.RLock()  # a freeze may stop threads too, from its own
+
+    def prepare(self) -> None:
+        """Let the tracer start while the caller does other work. A failure is left for the first use to report."""
+        with self._turn, suppress(OSError):
+            if not self._own and not self._starting:
+                self._starting = _start()
 
     @contextmanager
     def holding(
@@ -117,21 +131,24 @@ class Tracer:
     def _connection(self) -> Connection:
         with self._turn:
             if not self._own:
-                tracer = _start()
+                starter, tracer = self._starting or _start()
+                self._starting = None
                 try:
                     self.pid, self._own = tracer.recv(), tracer
                 except EOFError:
                     raise BrokenPipeError(errno.EPIPE, "the server's tracer process did not start") from None
+                finally:
+                    starter.wait()
             return self._own
 
 
-def _start() -> Connection:
+def _start() -> _Start:
     if platform.machine() != "x86_64":
         raise OSError(errno.ENOSYS, "this needs an x86-64 processor")
     ours, theirs = socket.socketpair()
     with ours, theirs:
         folders = [Path(memscope_mcp.__file__).parents[1], *(Path(folder).absolute() for folder in sys.path)]
-        subprocess.run(
+        starter = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _START, str(theirs.fileno()), str(os.getpid()), *folders],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -140,4 +157,4 @@ def _start() -> Connection:
             cwd="/",
             start_new_session=True,
         )
-        return Connection(ours.detach())
+        return _Start(starter, Connection(ours.detach()))
