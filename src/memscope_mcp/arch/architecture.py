@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,11 +16,11 @@ class Architecture:
     has_relative_operands: bool  # whether code can reach data by its distance from the instruction pointer
     has_pdata: bool  # whether a PE image lists its functions in a table, for unwinding
 
-    @property
+    @cached_property
     def pointer_size(self) -> int:
         return self.pointer.size
 
-    @property
+    @cached_property
     def address_limit(self) -> int:
         """The first number that is too large for an address."""
         return 1 << self.bits

@@ -11,6 +11,8 @@ from memscope_mcp.stacks.walk import End, Walk
 
 def step(walk: Walk, frame: Frame) -> Frame | End | None:
     """Return the caller that a plugin gives. One that fails, as all do once the target has ended, knows nothing."""
+    if not walk.program.frame_sources:
+        return None
     arch = walk.arch
     missing: list[MemscopeError] = []
 

@@ -31,13 +31,18 @@ def function_by_symbol(walk: Walk, frame: Frame) -> range | None:
     return range(start, start + symbol.size)
 
 
-def caller_from_entry(walk: Walk, frame: Frame, function: range) -> Frame | None:
-    """Return the caller by the paths through the frame's function, if they give a plausible one."""
+def rule_in(walk: Walk, frame: Frame, function: range) -> CallerRule | None:
+    """Return the rule that the paths from the function's entry to the frame's address give."""
 
     def follow() -> CallerRule | None:
         return rule_from_entry(walk.read_code, function, frame.address, walk.arch)
 
-    rule = walk.remembered("rules from entry", frame.instruction, (function, frame.address), follow)
+    return walk.remembered("rules from entry", frame.instruction, (function, frame.address), follow)
+
+
+def caller_from_entry(walk: Walk, frame: Frame, function: range) -> Frame | None:
+    """Return the caller by the paths through the frame's function, if they give a plausible one."""
+    rule = rule_in(walk, frame, function)
     with suppress(MemscopeError):
         if rule and (caller := caller_by(walk, frame, rule)) and is_plausible(walk, frame, caller):
             return caller

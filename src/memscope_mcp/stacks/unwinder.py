@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.errors import Code, MemscopeError
@@ -13,26 +14,30 @@ from memscope_mcp.stacks.linux import checked_tables, thread_starts
 from memscope_mcp.stacks.linux import hooks as linux_hooks
 from memscope_mcp.stacks.return_addresses import calls_before, is_code
 from memscope_mcp.stacks.walk import THREAD_START, End, Stepper, Walk
-from memscope_mcp.stacks.windows import stepper as windows
 from memscope_mcp.target.threads import ThreadCopy
 
 DEFAULT_FRAMES = 200
 MOST_FRAMES = 100_000
-
-# The first that knows the code decides, so those with proof come first.
-_STEPPERS: tuple[Stepper, ...] = (
-    linux_hooks.step,
-    added.step,
-    windows.step,
-    checked_tables.step,
-    thread_starts.step_new_thread,
-    guessing.step_wild_call,
-    by_code.step_from_entry,
-    by_code.step_to_return,
-    guessing.step_by_frame_pointer,
-    guessing.step_by_search,
-)
 _MOST_HIDDEN_IN_A_ROW = 64
+
+
+@cache
+def _steppers(platform: str) -> tuple[Stepper, ...]:
+    """Return the steppers for a platform. The first that knows the code decides, so those with proof come first."""
+    common = (
+        checked_tables.step,
+        thread_starts.step_new_thread,
+        guessing.step_wild_call,
+        by_code.step_from_entry,
+        by_code.step_to_return,
+        guessing.step_by_frame_pointer,
+        guessing.step_by_search,
+    )
+    if platform != "windows":
+        return (linux_hooks.step, added.step, *common)
+    from memscope_mcp.stacks.windows import stepper as windows  # a Linux program's stack need not wait for it
+
+    return (added.step, windows.step, *common)
 
 
 def unwind(program: Program, copy: ThreadCopy, limit: int = DEFAULT_FRAMES) -> Stack:
@@ -83,11 +88,11 @@ class _Climb:
 
     def go(self, frame: Frame, limit: int) -> End:
         """Add a frame and its callers to `shown`, and return why there are no more."""
-        walk, hidden = self._walk, 0
+        walk, steppers, hidden = self._walk, _steppers(self._walk.platform), 0
         while True:
             walk.frames.append(frame)
             self._visited.add((frame.address, frame.registers[self._stack_pointer]))
-            caller = self._caller_of(frame, _STEPPERS)
+            caller = self._caller_of(frame, steppers)
             if isinstance(caller, End) and caller != THREAD_START and not caller.is_final:
                 caller = self._second_try(frame) or caller
             hidden = hidden + 1 if frame.is_hidden else 0

@@ -20,12 +20,23 @@ def step(walk: Walk, frame: Frame) -> Frame | End | None:
         return caller
     key = frame.instruction, caller.address
     function = walk.remembered("to check", frame.instruction, key, lambda: _function_to_check(walk, frame, caller))
-    if function and (other := by_code.caller_from_entry(walk, replace(frame), function)):  # the table's `cfa` stays
-        stack_pointer = walk.arch.stack_pointer
-        if other.address != caller.address or other.registers[stack_pointer] != caller.registers[stack_pointer]:
-            place = walk.modules.describe(frame.address)
-            return End(f"At {place} the unwind data and the code give different callers: it or the stack is damaged.")
+    if function and _code_disagrees(walk, frame, function, caller):
+        place = walk.modules.describe(frame.address)
+        return End(f"At {place} the unwind data and the code give different callers: it or the stack is damaged.")
     return caller
+
+
+def _code_disagrees(walk: Walk, frame: Frame, function: range, caller: Frame) -> bool:
+    """Return whether the function's code leads to a plausible caller that is not this one."""
+    if not (rule := by_code.rule_in(walk, frame, function)):
+        return False
+    stack_pointer = walk.arch.stack_pointer
+    expected = caller.address, caller.registers[stack_pointer]
+    with suppress(MemscopeError):
+        if rule.place_of_caller(walk, frame) == expected:  # as it nearly always is, so the other registers can wait
+            return False
+    other = by_code.caller_from_entry(walk, replace(frame), function)  # the table's `cfa` stays
+    return other is not None and (other.address, other.registers[stack_pointer]) != expected
 
 
 def _function_to_check(walk: Walk, frame: Frame, caller: Frame) -> range | None:

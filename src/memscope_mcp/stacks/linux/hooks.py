@@ -21,7 +21,7 @@ _LIBRARY = library_name("hooks")
 
 def step(walk: Walk, frame: Frame) -> Frame | End | None:
     """Step out of a hook's code, and hide that frame."""
-    if walk.arch is not X64 or walk.platform != "linux":  # only 64-bit programs can be hooked
+    if walk.arch is not X64:  # only 64-bit programs can be hooked
         return None
     if module := walk.module_at(frame.instruction):
         frame.is_hidden = _LIBRARY in module.name  # the stubs that calls return to, which have unwind data

@@ -45,13 +45,19 @@ class CallerRule(NamedTuple):
         needed = (walk.arch.stack_pointer, walk.arch.instruction_pointer)
         return all(_is_at_hand(walk, self.registers[name], frame.registers) for name in needed)
 
+    def place_of_caller(self, walk: Walk, frame: Frame) -> tuple[int, int] | None:
+        """Return the caller's address and stack pointer alone. It fails as `caller_of` does."""
+        arch, known = walk.arch, frame.registers
+        address, stack_pointer = self.registers[arch.instruction_pointer], self.registers[arch.stack_pointer]
+        if address.root not in known or stack_pointer.root not in known:
+            return None
+        return _evaluate(walk, address, known), _evaluate(walk, stack_pointer, known)
+
     def caller_of(self, walk: Walk, frame: Frame) -> Frame | None:
         """Return the caller, or None if that takes an unknown register. Raises `READ_ERROR` beyond the stack's copy."""
-        arch, known = walk.arch, frame.registers
-        needed = (self.registers[arch.stack_pointer], self.registers[arch.instruction_pointer])
-        if any(value.root not in known for value in needed):
+        if not (place := self.place_of_caller(walk, frame)):
             return None
-        stack_pointer, address = (_evaluate(walk, value, known) for value in needed)
+        arch, known, (address, stack_pointer) = walk.arch, frame.registers, place
         registers = {arch.stack_pointer: stack_pointer, arch.instruction_pointer: address}
         for name, value in self.registers.items():
             if name not in registers and _is_at_hand(walk, value, known):

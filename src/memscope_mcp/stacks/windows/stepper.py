@@ -17,8 +17,6 @@ _NO_CONTEXT = End("The registers that an exception or an APC has saved on the st
 
 def step(walk: Walk, frame: Frame) -> Frame | End | None:
     """Return the caller of a frame in a Windows program, in a hook there, or in Wine's dispatcher of system calls."""
-    if walk.platform != "windows":
-        return None
     module = walk.module_at(frame.instruction)
     if module and walk.images.is_elf(module):
         return wine.caller_of_dispatcher(walk, frame, module)
