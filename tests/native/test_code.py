@@ -15,6 +15,14 @@ def texts(server, script):
     return [row["text"] for row in server.lua(f"return {script}")]
 
 
+def rewrite_code(child, address, code):
+    """The program does it itself, since a signature leaves out what the server has patched."""
+    page, size = address - address % PAGE, address % PAGE + len(code)
+    child.protect(page, "rwx", size)
+    child.poke(address, code)
+    child.protect(page, "rx", size)
+
+
 def test_from_a_value_to_its_writer_and_that_ones_callers(server, engine):
     watch = server.lua(f"return watchMemory({engine.held_by('first_enemy') + 8}, 4)")
     engine.run("fight", 31)
@@ -172,7 +180,7 @@ def test_absolute_addresses_in_every_form(server, child):
         f"25 {address}": f"and eax, 0x{goal:X}",
         f"64a1 {address}": f"mov eax, fs:[0x{goal:X}]",
     }
-    server.lua(f"patchBytes({start}, '{''.join(forms).replace(' ', '')}c3', {{allow_partial = true}})")
+    rewrite_code(child, start, bytes.fromhex(f"{''.join(forms)}c3"))
     assert texts(server, f"disassemble({start}, {len(forms)})") == list(forms.values())
     found = [row["text"] for row in server.lua(f"return findXrefs({goal})") if 0 <= row["address"] - start < 50]
     assert found == [text for text in forms.values() if name in text]
@@ -186,7 +194,7 @@ def test_a_switchs_table_in_the_code_is_no_reference_and_stays_out_of_signatures
     start += -start % 4
     # Decoded as code, the byte before the table makes `push` of its first entry.
     code = bytes.fromhex("90 90 90 90 90 90 c3 68") + child.pointer(start + 1) * 3 + bytes.fromhex("90 90 90 90 c3")
-    server.lua(f"patchBytes({start}, '{code.hex()}', {{allow_partial = true}})")
+    rewrite_code(child, start, code)
     pattern = server.lua(f"return makeSignature({start + 6}, {{min_length = 18}}).pattern")
     assert "C3 68" + " ??" * 12 in pattern
     assert server.ok("lua", script=f"return findXrefs({start + 1})")["results"]["return"] == []

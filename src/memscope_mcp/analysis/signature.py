@@ -206,7 +206,7 @@ class _Signer:
             for start in range(span.start, span.end, _CHUNK):
                 self._check()
                 first, size = max(start - _REACH, span.start), min(_CHUNK, span.end - start)
-                read = symbols.read_code(first, min(start + size + _REACH, span.end) - first)
+                read = self._code.read_uncached(first, min(start + size + _REACH, span.end) - first)
                 at = _REACH - (start - first)
                 data[:at] = 0
                 data[at : at + len(read)] = np.frombuffer(read, np.uint8)

@@ -126,11 +126,12 @@ class Instructions(Functions):
         portable is false if the function alone was not enough. A greater options.min_length makes a second hit in a
         later build less likely."""
         from memscope_mcp.analysis.signature import sign
-        from memscope_mcp.program.code import TargetCode
+        from memscope_mcp.changes.originals import Originals
 
         least_size = option_fields(options, "min_length").integer("min_length", 1, 1, 256)
-        with self.session.reading() as program:
-            module, code = module_of(program, address), TargetCode(program.symbols)
+        with self.session.lease() as lease:
+            program = lease.program
+            module, code = module_of(program, address), Originals(program, lease.attachment.journal).code()
             _require_code(program, module)
             if not program.images.code_around(module, address) or not (instruction := code.instruction_over(address)):
                 detail = f"There is no instruction at {program.symbols.describe(address)}."
@@ -144,7 +145,7 @@ class Instructions(Functions):
             elif leaves:
                 self.engine.run.note("The pattern reaches beyond its function, which a rebuild may move elsewhere.")
             if read_prefix(program.memory, start, end - start) != code.read(start, end - start):
-                self.engine.run.note("The pattern is of the original code, and matches once the hook there is removed.")
+                self.engine.run.note("The pattern is of the original code, so a scan misses it under a hook or patch.")
             return {
                 "pattern": pattern,
                 "offset": address - start,

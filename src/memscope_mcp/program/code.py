@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import takewhile
 
@@ -20,9 +20,11 @@ _RUN_UP = range(48, 64)  # decoding that begins anywhere falls into step within 
 class TargetCode:
     """A target's code without our hooks. It keeps what it has read, so it serves one operation only."""
 
-    def __init__(self, symbols: Symbols) -> None:
+    def __init__(self, symbols: Symbols, read: Callable[[int, int], bytes] | None = None) -> None:
+        """`read` takes the place of `symbols.read_code`, to leave out more than the hooks."""
         self.symbols = symbols
-        self._read_pages = cached(symbols.read_code)
+        self.read_uncached = read or symbols.read_code
+        self._read_pages = cached(self.read_uncached)
         self._held_start, self._held = 0, b""
         self._arch_of_page = cache(symbols.arch_at)  # a search asks for each of its candidates
 
@@ -35,7 +37,7 @@ class TargetCode:
 
     def hold(self, address: int, size: int) -> bytes:
         """Like `read`, for a large piece. Reads inside it are served from it until the next one."""
-        self._held_start, self._held = address, self.symbols.read_code(address, size)
+        self._held_start, self._held = address, self.read_uncached(address, size)
         return self._held
 
     def arch_at(self, address: int) -> Architecture:

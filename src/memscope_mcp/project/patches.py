@@ -5,17 +5,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from memscope_mcp.address import hex_address
 from memscope_mcp.changes.boundaries import check_whole_instructions
-from memscope_mcp.changes.change import Change
 from memscope_mcp.changes.journal import Journal
-from memscope_mcp.changes.origin import origin_of
+from memscope_mcp.changes.originals import Originals
 from memscope_mcp.changes.patching import patch
 from memscope_mcp.changes.writer import Writer
 from memscope_mcp.errors import Code, MemscopeError, quoted, shortened, suggestion
-from memscope_mcp.program.code import TargetCode
 from memscope_mcp.program.pages import region_at
 from memscope_mcp.project.project import Project
 from memscope_mcp.project.records import Link, Patch, Place, Signature, check_entry_name
-from memscope_mcp.target.memory import cached
 from memscope_mcp.values.types import byte_string
 
 if TYPE_CHECKING:
@@ -48,7 +45,7 @@ class NamedPatches:
 
     def __init__(self, project: Project, journal: Journal) -> None:
         self._project, self._program, self._journal = project, project.program, journal
-        journal.inherit()
+        self._originals = Originals(project.program, journal)
 
     def entry(self, name: str) -> Patch:
         """Return the patch of this name, or raise `NOT_FOUND`."""
@@ -66,11 +63,11 @@ class NamedPatches:
         if not 0 < len(writes.code) <= _MOST_BYTES:
             raise MemscopeError(Code.INVALID_ARGUMENT, f"A named patch has 1 to {_MOST_BYTES} bytes.")
         address = self._project.resolve(place)
-        expects = self._original(address, self._read(address, len(writes.code)))
+        expects = self._originals.before(address, self._read(address, len(writes.code)))
         if expects == writes.code:
             detail = "These bytes are there already, and the journal knows of no others before them."
             raise MemscopeError(Code.INVALID_ARGUMENT, detail, hint="If another tool wrote them, restart the program.")
-        code = self._original_code()
+        code = self._originals.code()
         check_whole_instructions(self._program, address, writes.code, code)
         links = Linker(self._project, code, address, expects, writes).links()
         builds = dict(self._project.place_of(address).builds) | dict(place.builds)
@@ -79,11 +76,12 @@ class NamedPatches:
         site = self.site(entry)
         if (site.writes, site.expects) != (writes.code, expects):
             raise MemscopeError(Code.UNSAFE_PATCH, "An address in the bytes has no name that leads back to it.")
+        earlier = self._project.contents().patches.get(name)
+        former = self.site_if_on(earlier) if earlier else None
+        if former and (former.address, former.writes) != (address, writes.code):
+            detail = f"The patch {name} is on, with other bytes. Switch it off before you define it anew."
+            raise MemscopeError(Code.INVALID_STATE, detail)
         with self._project.changing() as contents:
-            former = self.site_if_on(contents.patches[name]) if name in contents.patches else None
-            if former and (former.address, former.writes) != (address, writes.code):
-                detail = f"The patch {name} is on, with other bytes. Switch it off before you define it anew."
-                raise MemscopeError(Code.INVALID_STATE, detail)
             contents.patches[name] = entry
         return entry
 
@@ -92,7 +90,7 @@ class NamedPatches:
         address = self._project.resolve(entry.place)
         now = self._read(address, len(entry.writes))
         sides = {"writes": bytearray(entry.writes), "expects": bytearray(entry.expects)}
-        original, moved = self._original(address, now), None
+        original, moved = self._originals.before(address, now), None
         for link in entry.links:
             field = slice(link.offset, link.offset + link.size)
             try:
@@ -123,12 +121,12 @@ class NamedPatches:
             patch(writer, address, writes, expected=expects)
             return
         self._check_no_part_is_left(address, len(now))
-        newest = next(iter(self._changes_at(address, len(now))), None)
+        newest = next(iter(self._originals.changes_at(address, len(now))), None)
         if newest and (newest.address, newest.old, newest.new) == (address, expects, writes):
             patch(writer, address, expects, kind=None, expected=writes)
             self._journal.forget(newest)
             return
-        original = self._original(address, now)
+        original = self._originals.before(address, now)
         if original != expects and (original != writes or not self._is_of_this_build(entry, address)):
             detail = f"The bytes of {entry.name} are there, but nothing shows that they replaced those that it expects."
             raise MemscopeError(Code.UNSAFE_PATCH, f"{detail} Nothing was written.")
@@ -174,31 +172,9 @@ class NamedPatches:
         self._program.read(address, size)
         return self._program.symbols.read_code(address, size)
 
-    def _changes_at(self, address: int, size: int) -> list[Change]:
-        """Return the journal's changes to these bytes, newest first, without those of a module that has gone."""
-        changes = [change for change in reversed(self._journal.changes()) if change.overlaps(address, size)]
-        origin = origin_of(self._program, address) if changes else None
-        return [change for change in changes if not change.origin or change.origin.is_same_as(origin)]
-
-    def _original(self, address: int, now: bytes) -> bytes:
-        """Return what was there before the journal's changes, as far as the program has not rewritten them."""
-        data = bytearray(now)
-        for change in self._changes_at(address, len(now)):
-            start, end = max(address, change.address), min(address + len(now), change.address + len(change.old))
-            ours, theirs = slice(start - address, end - address), slice(start - change.address, end - change.address)
-            if start < end and data[ours] == change.new[theirs]:
-                data[ours] = change.old[theirs]
-        return bytes(data)
-
-    def _original_code(self) -> TargetCode:
-        """Return the code as the next run will have it."""
-        code, read = TargetCode(self._program.symbols), self._program.symbols.read_code
-        code.read = cached(lambda address, size: self._original(address, read(address, size)))
-        return code
-
     def _check_no_part_is_left(self, address: int, size: int) -> None:
         """Raise if another change has altered the rest of an instruction of which these bytes are a part."""
-        code, end, region = self._original_code(), address + size, region_at(self._program.memory, address)
+        code, end, region = self._originals.code(), address + size, region_at(self._program.memory, address)
         first, last = code.instruction_over(address), code.instruction_over(end - 1)
         if not (first and last and region and region.executable):
             return
@@ -222,7 +198,7 @@ class NamedPatches:
             over = self.site_if_on(other) if other.name != entry.name else None
             if over and over.address < site.address + len(site.now) and site.address < over.address + len(over.now):
                 return f"{cause} The patch {other.name} is on there; switch it off first."
-        if changes := self._changes_at(site.address, len(site.now)):
+        if changes := self._originals.changes_at(site.address, len(site.now)):
             return f"{cause} undoChanges({changes[0].id}) takes back the last change there."
         return f"{cause} If the program was updated, find the code again and define the patch anew."
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from memscope_mcp.address import hex_address
-from memscope_mcp.changes.origin import origin_of
+from memscope_mcp.changes.originals import Originals
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.formats.elf import ElfImage
 from memscope_mcp.formats.image import Image
@@ -65,7 +65,7 @@ class Signatures:
         if hits:
             places = " and ".join(f"{module.name}+{hex_address(hit - module.base)}" for hit in hits)
             cause = f"has more than one hit, first at {places}"
-        hint = "Find the code in this build, and give what makeSignature makes of it while it is not patched."
+        hint = "Find the code in this build, and give what makeSignature makes of it."
         raise MemscopeError(Code.NOT_FOUND, f"The signature {quoted(signature.pattern)} {cause}.", hint=hint)
 
     def lengthened(self, signature: Signature) -> Signature:
@@ -74,11 +74,10 @@ class Signatures:
         `makeSignature` gives the shortest, and the one hit of three bytes in another build may well be other code.
         """
         from memscope_mcp.analysis.signature import sign
-        from memscope_mcp.program.code import TargetCode
 
         if parse_pattern(signature.pattern).size >= _SAFER_SIZE:
             return signature
-        address, code = self.find(signature), TargetCode(self._program.symbols)
+        address, code = self.find(signature), self._originals().code()
         with suppress(MemscopeError):
             if instruction := code.instruction_over(address):
                 made = sign(code, self._program.module_named(signature.module), instruction, _SAFER_SIZE, lambda: None)
@@ -86,6 +85,9 @@ class Signatures:
                 if made.is_masked and not made.leaves_function and self.find(longer) == address:
                     return longer
         return signature
+
+    def _originals(self) -> Originals:
+        return Originals(self._program, self._attachment.journal)
 
     def _patterns_in(self, module: Module) -> Iterator[str]:
         contents, modules = self._contents(), self._program.modules
@@ -152,10 +154,8 @@ class Signatures:
                 jumps = trampoline.patches()
                 if all(read_prefix(target, jump.address, len(jump.new)) == jump.new for jump in jumps):
                     overwrites += jumps
-        for change in reversed(self._attachment.journal.changes()):
-            is_inside = module.base <= change.address < module.end_exclusive
-            if is_inside and change.origin and change.origin.is_same_as(origin_of(self._program, change.address)):
-                overwrites.append(Overwrite(change.address, change.old, change.new))
+        for change in self._originals().changes_at(module.base, module.size):
+            overwrites.append(Overwrite(change.address, change.old, change.new))
         return overwrites
 
 
