@@ -79,7 +79,7 @@ assert(writeValue(health, 900))
 local hit = getAddress(health)  -- as a scan gives it, without a type
 return {player = readValue(fmt("(arena.dll!Player*)0x%X", hit)), fields = getType("arena.dll!Player").fields,
   after_health = dissect(health, 8)[2].field}""",
-        ("findTypes", "getType", "defineTypes"),
+        ("findTypes", "getType", "defineTypes", "removeTypes"),
     ),
     "objects": Topic(
         "The class and the fields of the object around an address, and all others of its class",

@@ -34,6 +34,23 @@ class TypeDeclarations(Functions):
                 self.engine.run.note(f"defineTypes has redefined {', '.join(altered[:10])}{more}.")
             return [summary_of(row.named) | {"status": row.status} for row in defined]
 
+    @lua_function(
+        "removeTypes",
+        fails=Fails.ERROR_TABLE,
+        example='defineTypes("struct Hero { int health; };")\nremoveTypes("Hero") --> {"Hero"}',
+    )
+    def remove(self, name: Text) -> list[str]:
+        """Takes out of the project each text of defineTypes that declares this type, and gives the names of all types
+        that are gone with it. If another text needs one of them, it fails and changes nothing."""
+        with self.session.lease() as lease:
+            lease.program.check_alive()
+            project, types = project_of(lease), lease.program.types
+            self._store(project)
+            with project.changing() as contents:
+                contents.types, gone = types.texts_without(name.removeprefix("user!"), contents.types)
+            types.expect_changes()
+            return gone
+
     def _store(self, project: "Project") -> None:
         """Add the new declarations to the project."""
         types = project.program.types

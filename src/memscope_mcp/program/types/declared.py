@@ -62,6 +62,10 @@ class DeclaredTypes(TypeSource):
     def names(self) -> Iterable[str]:
         return [name for name in self._all.types if not name.startswith("struct ")]
 
+    def latest_names(self) -> list[str]:
+        """Return the types that the last text declares."""
+        return [name for name in self._latest.types if not name.startswith("struct ")]
+
     def with_text(self, text: str, check: Callable[[], None] = lambda: None) -> "DeclaredTypes":
         """Return these declarations and those of a text. Raises if it cannot be parsed, and lays nothing out yet."""
         texts = (*self.texts, text)
@@ -103,7 +107,7 @@ class DeclaredTypes(TypeSource):
     def _check_against(self, before: "DeclaredTypes") -> list[Defined]:
         """Lay every type out, or raise. Return the latest text's types, and the earlier ones that it has changed."""
         statuses = {}
-        for name in [name for name in self._latest.types if not name.startswith("struct ")]:
+        for name in self.latest_names():
             self.types_named(name)
             statuses[name] = "new" if name not in before._all.types else self._status(name, before, "replaced")
         self._builder.verify(self._latest.assertions)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from memscope_mcp.arch.architecture import Architecture
-from memscope_mcp.errors import Code, MemscopeError, quoted
+from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.program.loaded import LoadedModules
 from memscope_mcp.settings import Settings
 from memscope_mcp.values.types import POINTER_NAMES, TYPES, Composite, Scalar, ValueType, builtin_type
@@ -66,6 +66,28 @@ class Types:
                 self._declared = declared.install()
                 self._unstored += (text,)
         return defined
+
+    def texts_without(self, name: str, texts: tuple[str, ...]) -> tuple[tuple[str, ...], list[str]]:
+        """Return the texts that do not declare a type, and all types that go with the others.
+
+        Raises `NOT_FOUND` if none declares it, and the cause if the rest could not do without them.
+        """
+        with self._lock:
+            whole = rest = self._declared = self._no_declarations().install()  # or the rest would borrow what is to go
+            try:
+                for text in texts:
+                    whole = whole.with_text(text)
+                    if name not in whole.latest_names():
+                        rest, _ = rest.with_checked_text(text, lambda: None)
+            except MemscopeError as error:
+                detail = f"{quoted(text.strip(), 60)} would be left, and fail. Remove that first. {error.detail}"
+                raise MemscopeError(Code.INVALID_STATE, detail) from None
+            finally:
+                self.expect_changes()
+        if rest.texts == texts:
+            detail = f"The project declares no type {quoted(name)}.{suggestion(name, whole.names())}"
+            raise MemscopeError(Code.NOT_FOUND, detail)
+        return rest.texts, sorted(set(whole.names()) - set(rest.names()))
 
     def restore(self, declarations: tuple[str, ...]) -> None:
         """Take over the texts of an earlier run. A type is laid out on first use, as it may need a later module."""
