@@ -88,6 +88,14 @@ def test_nops_replace_whole_instructions_and_are_undone(shared_server, start):
 
 
 @both_widths
+def test_patch_bytes_takes_assembly_but_not_as_plain_text(shared_server, start):
+    server, child = shared_server, start()
+    assert "assembly =" in server.lua_failure("INVALID_BYTES_FORMAT", f"patchBytes('{FUNCTION}', 'ret')")["hint"]
+    server.lua(f"patchBytes('{FUNCTION}', {{assembly = {filled(f'mov eax, [{VALUE}]; ret')}}})")
+    assert child.do("call", address_of(server, FUNCTION), 1) == 4242
+
+
+@both_widths
 def test_addresses_in_a_patch_are_those_of_the_run(shared_server, start):
     server, child = shared_server, start()
     first = address_of(server, FUNCTION)
@@ -207,7 +215,7 @@ def test_a_hook_and_foreign_bytes_are_in_the_way(shared_server, start):
     assert "same instruction" in server.lua_failure("UNSAFE_PATCH", "setPatch('short', false)")["detail"]
 
 
-def test_another_server_switches_it_off_and_a_read_only_one_only_looks(shared_server, start):
+def test_another_server_switches_it_off_and_a_read_only_one_only_looks(shared_server, other_server, start):
     child = start()
     function = address_of(shared_server, FUNCTION)
     shared_server.lua(
@@ -218,10 +226,9 @@ def test_another_server_switches_it_off_and_a_read_only_one_only_looks(shared_se
         assert (states(reader), reader.lua(f"return assemble({function}, 'ret')")) == ({"one": "on"}, "C3")
         reader.lua_failure("READ_ONLY", "setPatch('one', false)")
         reader.lua_failure("READ_ONLY", f"nopInstructions({function})")
-    with Server(shared_server.home) as second:
-        second.ok("attach", pid=child.pid)
-        second.lua("setPatch('one', false)")  # the first still has the journal
-        assert child.do("call", function, 1) == 4243
-        shared_server.lua("setPatch('one', true) detach()")
-        second.lua("setPatch('one', false)")
+    other_server.ok("attach", pid=child.pid)
+    other_server.lua("setPatch('one', false)")  # the first still has the journal
+    assert child.do("call", function, 1) == 4243
+    shared_server.lua("setPatch('one', true) detach()")
+    other_server.lua("setPatch('one', false) detach()")
     assert child.do("call", function, 1) == 4243

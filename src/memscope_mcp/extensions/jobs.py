@@ -172,10 +172,10 @@ return assert(callFunction("game.exe!add_numbers", {args = {40, 2}, types = {"in
     "patches": Topic(
         "Changing code, and keeping the change as a patch that can be switched",
         "nopInstructions takes out an instruction, such as the one that watchMemory has shown to write a value. "
-        "assemble gives the bytes of other instructions, for patchBytes; it reads what disassemble writes. "
+        'patchBytes(x, {assembly = "..."}) writes others, as disassemble spells them; assemble only gives their bytes. '
         "definePatch saves a patch in the project, also after you have tried it. Nothing is applied by itself: in each "
-        "run, call setPatch(name, true). To outlast an update, give the place as a signature, and make that before "
-        "you patch. undoChanges takes all of these back.",
+        "run, call setPatch(name, true). To outlast an update, give the place as a signature. "
+        "undoChanges takes all of these back.",
         """\
 -- Stop the code that lowers the health
 local writer

@@ -68,37 +68,36 @@ class Patches(Functions):
     @lua_function(
         "patchBytes", fails=Fails.ERROR_TABLE, example='patchBytes("game.exe!data_marker", {0x90, 0x90}) --> true'
     )
-    def patch_bytes(self, address: Address, bytes: Bytes, options: Options = None) -> bool:
-        """Writes a table of bytes, or hex text such as "90 90", to code or read-only memory. All threads are stopped
-        meanwhile, none of them inside the bytes, and the protection stays as it was. Bytes that would leave half an
-        instruction are refused, unless options.allow_partial is true."""
+    def patch_bytes(self, address: Address, bytes: Value, options: Options = None) -> bool:
+        """Writes a table of bytes, hex text such as "90 90", or {assembly = text} as for assemble, to code or read-only
+        memory. All threads are stopped meanwhile, none of them inside the bytes, and the protection stays as it was.
+        Bytes that would leave half an instruction are refused, unless options.allow_partial is true."""
         fields = Fields(options or {}, "options", Code.INVALID_ARGUMENT, ("allow_partial",))
-        allows_partial = fields.boolean("allow_partial")
+        allows_partial, given = fields.boolean("allow_partial"), self._bytes_or_assembly(bytes)
         with self.session.changing() as writer, self.parts.tracing.use() as instruments:
-            instruments.installer.refuse_overlap(address, len(bytes))
-            patch(writer, address, bytes, allows_partial=allows_partial)
+            code = self._assembled(writer.program, address, given).code if isinstance(given, str) else given
+            instruments.installer.refuse_overlap(address, len(code))
+            patch(writer, address, code, allows_partial=allows_partial)
         return True
 
     @lua_function("definePatch", fails=Fails.ERROR_TABLE, example=f'{_DEFINE}.state --> "off"')
     def define_patch(self, name: Text, address: Value, bytes: Value, options: Options = None) -> _Row:
         """Stores a patch in the program's project, with the original bytes that it is to replace, and writes nothing.
-        address may be what makeSignature gave. bytes are as for patchBytes, or {assembly = text} as for assemble.
+        address may be what makeSignature gave. bytes are as for patchBytes, so also {assembly = text}.
         Addresses in them are worked out anew in each run. options: description. Gives its row of listPatches."""
         from memscope_mcp.arch.intel.layout import Assembly
 
         scene, fields = self.engine.interpreter, option_fields(options, "description")
         description = fields.text("description", fields.get("description"), 4096) if "description" in fields else ""
         given = argument("address", Options if type_name(address) == "table" else Place, address, scene)
-        table = argument("bytes", Options, bytes, scene) if type_name(bytes) == "table" else None
+        new = self._bytes_or_assembly(bytes)
         with self.session.lease() as lease:
             project, patches = project_of(lease), _patches_of(lease)
             place = project.place_of(given)
-            if table and isinstance(table, dict):
-                source = Fields(table, "bytes", Code.INVALID_ARGUMENT, ("assembly",))
-                text = source.text("assembly", source.get("assembly"), 1 << 16)
-                writes = self._assembled(lease.program, project.resolve(place), text)
+            if isinstance(new, str):
+                writes = self._assembled(lease.program, project.resolve(place), new)
             else:
-                writes = Assembly(argument("bytes", Bytes, bytes, scene))
+                writes = Assembly(new)
             row = patches.row(patches.define(name, place, writes, description))
             if place.run:
                 self.engine.run.note("That address is in no module, so the patch holds for this run only.")
@@ -146,6 +145,19 @@ class Patches(Functions):
             if is_on:
                 self.engine.run.note(f"{name} was on, and its bytes are still there. undoChanges takes them back.")
         return True
+
+    def _bytes_or_assembly(self, given: Any) -> bytes | str:
+        """Return the bytes, or the text of {assembly = text}. Plain text is never assembled: `db 90` is hex too."""
+        scene = self.engine.interpreter
+        if type_name(given) == "table" and given[b"assembly"] is not None:
+            source = Fields(argument("bytes", Options, given, scene), "bytes", Code.INVALID_ARGUMENT, ("assembly",))
+            return source.text("assembly", source.get("assembly"), 1 << 16)
+        try:
+            data: bytes = argument("bytes", Bytes, given, scene)
+        except MemscopeError as error:
+            error.extra.setdefault("hint", 'Give instructions as {assembly = "xor eax, eax; ret"}.')
+            raise
+        return data
 
     def _assembled(self, program: Program, address: int, text: str) -> "Assembly":
         from memscope_mcp.analysis.assembling import assemble_at
