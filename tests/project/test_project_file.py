@@ -96,8 +96,31 @@ def test_any_text_can_be_stored_in_any_layout(tmp_path, layout):
         assert Store(store.path).read() == contents
 
 
+def test_removing_an_entry_keeps_every_comment_around_it(tmp_path):
+    entry = '[names.b]\nexpression = "y"\n\n'
+    text = f'version = 1\n\n[names.a]\nexpression = "x"\n\n{entry}# Weapons\n[names.c]\nexpression = "z"\n'
+    store = store_of(tmp_path, text.encode())
+    with store.changing() as contents:
+        del contents.names["b"]
+    assert store.path.read_text() == text.replace(entry, "")
+
+
+def test_names_patches_and_types_come_and_go_in_any_order(tmp_path):
+    store, chance = store_of(tmp_path, b""), random.Random(21)
+    for step in range(80):
+        name, place = chance.choice("abcé"), Place(f"x+{step}")
+        with store.changing() as contents:
+            kinds = (contents.names, Name(name, place)), (contents.patches, Patch(name, place, b"1", b"2"))
+            entries, entry = chance.choice(kinds)
+            entries[name] = entry
+            entries.pop(chance.choice("abcéde"), None)
+            contents.types = (*contents.types, str(step))[chance.randrange(3) :]
+        assert Store(store.path).read() == contents
+    assert "removed" not in store.path.read_text(encoding="utf-8")
+
+
 def test_a_layout_that_cannot_be_kept_is_left_alone(tmp_path):
-    store = store_of(tmp_path, data := b'version = 1\nnames.a.expression = "x"\ntypes = []')
+    store = store_of(tmp_path, data := b'version = 1\nnames = {a = {expression = "x"}}')
     with pytest.raises(MemscopeError, match="a table of its own"), store.changing() as contents:
         contents.names["b"] = Name("b", Place("y"))
     assert store.path.read_bytes() == data

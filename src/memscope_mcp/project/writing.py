@@ -1,5 +1,6 @@
 """Changes the text of a project's file. What has not changed keeps its comments, its order and its spelling."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,19 +12,45 @@ from memscope_mcp.project.records import Contents, Name, Patch
 from memscope_mcp.values.types import byte_string
 
 _HEADING = "# A project of memscope-mcp. You may edit it; a change shows at the next use.\n"
+_REMOVED = "# removed by memscope-mcp"
+_REMOVED_HEADER = re.compile(rf"(?m)^[ \t]*\[.*\][ \t]*{_REMOVED}\n*")
+_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def rewritten(text: str, before: Contents, after: Contents) -> str:
-    """Return the text that holds `after`, given the one that holds `before`."""
-    document = tomlkit.parse(text if text.strip() else _HEADING)
+    """Return the text that holds `after`, given the one that holds `before`.
+
+    New entries are appended as text, since tomlkit takes about a millisecond for each entry that it reads or adds.
+    """
+    kept = Contents(_only(after.names, before.names), _only(after.patches, before.patches), after.types, after.builds)
+    if kept != before or not (before.names or before.patches):
+        text = _edited(text if text.strip() else _HEADING, before, kept)
+    added = [_entry_text("names", entry) for entry in after.names.values() if entry.name not in before.names]
+    added += [_entry_text("patches", entry) for entry in after.patches.values() if entry.name not in before.patches]
+    return "\n".join([text.rstrip("\n") + "\n", *added])
+
+
+def _only(entries: dict[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: entry for name, entry in entries.items() if name in names}
+
+
+def _entry_text(section: str, entry: Name | Patch) -> str:
+    key = entry.name if _BARE_KEY.fullmatch(entry.name) else f'"{entry.name}"'
+    lines = [f"{field} = {tomlkit.item(value).as_string()}\n" for field, value in _fields(entry).items()]
+    return f"[{section}.{key}]\n{''.join(lines)}"
+
+
+def _edited(text: str, before: Contents, after: Contents) -> str:
+    """Return the text with every change but new entries."""
+    document = tomlkit.parse(text)
     document.setdefault("version", VERSION)
     if after.builds != before.builds:
         _update(document.setdefault("builds", tomlkit.table()), before.builds, after.builds)
     if after.types != before.types:
         _update_types(document, before.types, after.types)
-    _update_entries(document, "names", before.names, after.names)
-    _update_entries(document, "patches", before.patches, after.patches)
-    return tomlkit.dumps(document)
+    _update_entries(document.get("names"), before.names, after.names)
+    _update_entries(document.get("patches"), before.patches, after.patches)
+    return _REMOVED_HEADER.sub("", tomlkit.dumps(document))
 
 
 def _update(table: Any, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
@@ -49,24 +76,27 @@ def _update_types(document: Any, before: tuple[str, ...], after: tuple[str, ...]
         tables.append(_new_table(tables, {"text": tomlkit.string(text, multiline=is_long)}))
 
 
-def _update_entries(
-    document: Any, section: str, before: Mapping[str, Name | Patch], after: Mapping[str, Name | Patch]
-) -> None:
-    if before == after:
-        return
-    tables = document.setdefault(section, tomlkit.table(is_super_table=True))
-    for name in before.keys() - after.keys():
+def _update_entries(tables: Any, before: Mapping[str, Name | Patch], after: Mapping[str, Name | Patch]) -> None:
+    for name, entry in before.items():
+        if name not in after:
+            _remove(tables, name)
+        elif entry != after[name]:
+            _update(tables[name], tables[name].unwrap(), _fields(after[name]))
+
+
+def _remove(tables: Any, name: str) -> None:
+    """To tomlkit, a comment above the next entry is a part of this one. So only its keys and its header go."""
+    table = tables[name]
+    if isinstance(table, Table) and not table.is_super_table() and table.display_name:
+        _update(table, table.unwrap(), {})
+        table.comment(_REMOVED)
+    else:
         del tables[name]
-    for name, entry in after.items():
-        if name not in before:
-            tables[name] = _new_table(tables, _fields(entry))
-        elif entry != before[name]:
-            _update(tables[name], tables[name].unwrap(), _fields(entry))
 
 
 def _new_table(holder: Any, fields: dict[str, Any]) -> Any:
     """Return a table that ends in a blank line, which parts it from whichever section follows."""
-    if not isinstance(holder, Table | AoT):
+    if not isinstance(holder, AoT):
         return fields
     table = tomlkit.table()
     table.update(fields)
