@@ -3,13 +3,10 @@
 import struct
 from pathlib import Path
 
-import pytest
-
 from memscope_mcp.project.projects import open_project, project_of
 from memscope_mcp.project.records import Name, Place, Signature
 from memscope_mcp.project.signatures import Signatures
 from tests.support.child import DATA_MARKER, ENGINE, HEALTH, LIBRARY_SUFFIX, REBUILT, Child, built_for, copy_as
-from tests.support.client import Server
 from tests.support.freezing import wait_until
 from tests.support.manual import examples
 from tests.support.marks import both_widths, needs_x64
@@ -32,13 +29,6 @@ def file_of(server, child):
     return Path(server.ok("attach", pid=child.pid)["scripts_dir"], "project.toml")
 
 
-@pytest.fixture(scope="module")
-def other_server(shared_server):
-    """A second server with the same data folder."""
-    with Server(shared_server.home) as server:
-        yield server
-
-
 @needs_x64
 def test_the_manuals_example_in_another_run_with_another_server_and_in_a_dump(server, other_server, child, tmp_path):
     today, tomorrow = (text.replace("game.exe", child.name) for text in examples("projects.md")[:2])
@@ -52,9 +42,14 @@ def test_the_manuals_example_in_another_run_with_another_server_and_in_a_dump(se
         hero, field, code = other_server.lua(tomorrow)
         assert (hero["value"]["health"], field["address"], number_at(restarted, health)) == (999, health, 999)
         assert code["address"] == restarted.own_symbol("hurt_player")
+        other_server.ok("lua", script=f"defineName('heap', {health}, {{type = 'int32'}})")
+        server.ok("lua", script=f"defineName('elsewhere', {child.place(b'1')})")
         other_server.lua(f"saveDump([[{tmp_path / 'run.dmp'}]]) detach()")
     server.lua(f"openDump([[{tmp_path / 'run.dmp'}]])")
     assert server.lua("return {readValue('$hero').health, getAddress('$hurt')}") == [999, code["address"]]
+    assert server.lua("return readValue('$heap')") == 999
+    server.lua_failure("TARGET_CHANGED", "readValue('$elsewhere', 'uint8')")
+    assert server.lua("return assemble('$hurt', 'jmp near $hurt+0x15')") == "E9 10 00 00 00"
     server.lua("detach()")
 
 
@@ -161,6 +156,44 @@ def test_after_an_update(server, child, tmp_path, bits):
         server.lua("confirmOffsets()")
         assert addresses()["also_bare"] == stale
         assert server.ok("attach", pid=updated.pid)["project"]["build_changed"] is False
+
+
+def test_an_offset_without_a_build_belongs_to_that_of_its_first_use(server, child, tmp_path):
+    old, new = (copy_as(build, tmp_path / build.stem / f"engine{LIBRARY_SUFFIX}") for build in (ENGINE, REBUILT))
+    (path := file_of(server, child)).parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(by_hand := f'version = 1\n[names.a]\nexpression = "{old.name}+1"\ntype = "uint8"\n')
+    child.do("load", text=str(old))
+    first = server.ok("read", address="$a")["value"]
+    with Child(child.path) as updated:
+        updated.do("load", text=str(new))
+        server.ok("attach", pid=updated.pid)
+        server.lua_failure("TARGET_CHANGED", "readValue('$a')")
+        path.write_text(f'{by_hand}[builds]\n"{child.name}" = "older"\n')  # the library may have been updated with it
+        server.lua_failure("TARGET_CHANGED", "readValue('$a')")
+        assert server.lua("confirmOffsets() return readValue('$a')") == first
+        assert new.name in path.read_text().split("[builds]")[1]
+
+
+@needs_x64
+@both_widths
+def test_a_signature_that_is_made_under_a_patch_is_of_the_original_code(server, child):
+    place = child.own_symbol("hurt_player")
+    signature = server.lua(f"return makeSignature({place})")
+    stored = define(server, "before", f"makeSignature({place})")["expression"]
+    reply = server.ok("lua", script=f"nopInstructions({place}, 2) return makeSignature({place})")
+    assert (reply["results"]["return"], "original code" in reply["note"]) == (signature, True)
+    row = server.ok("lua", script=f"return defineName('after', makeSignature({place}))")["results"]["return"]
+    assert (row["expression"], row["address"]) == (stored, place)
+
+
+def test_types_are_removed_with_their_texts(server, child):
+    server.ok("lua", script="defineTypes('typedef int A;') defineTypes('typedef char A, B;')")
+    server.lua("defineTypes('struct C { B b; };') defineTypes('typedef int D;')")
+    assert "struct C" in server.lua_failure("INVALID_STATE", "removeTypes('A')")["detail"]
+    assert server.lua("return {removeTypes('user!C'), removeTypes('A')}") == [["C"], ["A", "B"]]
+    server.lua_failure("UNKNOWN_TYPE", "getType('user!A')")
+    server.lua_failure("NOT_FOUND", "removeTypes('A')")
+    assert (server.lua("return getType('D').size"), file_of(server, child).read_text().count("[[types]]")) == (4, 1)
 
 
 @needs_x64

@@ -1,5 +1,6 @@
 """The notes of a Linux core, for both widths, with the field names of `linux/elfcore.h`."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Annotated, NamedTuple
 
@@ -106,3 +107,8 @@ def pack_tls(registers: Mapping[str, int]) -> bytes:
 
 def _selector(entry: int) -> int:
     return entry << 3 | 3
+
+
+def image_of(vector: bytes, random_bytes: bytes) -> str:
+    """Return `Identity.image`, from the auxiliary vector and the 16 bytes at its AT_RANDOM."""
+    return hashlib.sha256(vector + random_bytes).hexdigest()[:12]

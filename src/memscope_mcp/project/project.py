@@ -21,6 +21,7 @@ from memscope_mcp.address import (
     with_numbers,
 )
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
+from memscope_mcp.formats.minidump import TICKS_A_SECOND
 from memscope_mcp.program.saved_names import Definition
 from memscope_mcp.project.records import Contents, Name, Patch, Place, Signature
 from memscope_mcp.project.signatures import Signatures
@@ -41,6 +42,7 @@ class Project:
         self.program = attachment.program
         self._store = Store(path)
         self._signatures = Signatures(attachment, self.contents, load_routine)
+        self._adopted: set[str] = set()  # so that a freeze does not try to write the file again and again
 
     # Entries
 
@@ -50,7 +52,10 @@ class Project:
 
     @contextmanager
     def changing(self) -> Iterator[Contents]:
-        """Yield what is on disk, under a lock. All that the block changes in it is stored at once, unless it raises."""
+        """Yield what is on disk, under a lock. All that the block changes in it is stored at once, unless it raises.
+
+        The block must resolve no place, since that can change the file too.
+        """
         with self._store.changing() as contents:
             before = contents.copy()
             yield contents
@@ -103,15 +108,15 @@ class Project:
             return [self._signatures.find(place.where)]
         steps = self._parse(place.where)
         address = _bare_address(steps)
-        if address is not None and place.run != self.run and (place.run or not self._bare_modules(steps)):
+        if address is not None and not self._is_this_run(place.run) and (place.run or not self._bare_modules(steps)):
             raise MemscopeError(
                 Code.TARGET_CHANGED,
                 f"{hex_address(address)} is a bare address, which holds only in the run that it was found in. "
                 "Find the value again, and name a path to it from scanPointerPaths.",
             )
         for written, module in self._bare_modules(steps).items():
-            recorded = self._recorded_build(place, written, module)
-            if recorded and recorded != self.build_of(module):
+            recorded = self._recorded_build(place, written, module) or self._adopted_build(written, module)
+            if recorded != self.build_of(module):
                 raise MemscopeError(
                     Code.TARGET_CHANGED,
                     f"{quoted(place.where)} is an offset in another build of {module.name}, so it may lead anywhere "
@@ -163,6 +168,17 @@ class Project:
         identity = self.program.identity
         return f"{identity.process.pid}-{identity.started}-{identity.image}"
 
+    def _is_this_run(self, run: str) -> bool:
+        """A core tells its run by the image, and a minidump by the second in which the process started."""
+        if run == self.run:
+            return True
+        identity, parts = self.program.identity, re.fullmatch(r"(\d{1,10})-(\d{1,20})-(\w+)", run)
+        if not (self.program.dump and parts and int(parts[1]) == identity.process.pid):
+            return False
+        if identity.started:
+            return 0 <= int(parts[2]) - identity.started < TICKS_A_SECOND
+        return parts[3] == identity.image != "0"
+
     # What the program asks
 
     def definition_of(self, name: str) -> Definition:
@@ -203,6 +219,20 @@ class Project:
         if written in builds:
             return builds[written]
         return next((build for name, build in builds.items() if self._module_named(name) == module), "")
+
+    def _adopted_build(self, written: str, module: Module) -> str:
+        """Record the build in which an offset is first used, as one that was imported or written by hand has none.
+
+        If the program itself has been updated meanwhile, the module may have been too, and the result is empty.
+        """
+        main, build = self.program.modules.program, self.build_of(module)
+        if main and main.name in self.changed_modules():
+            return ""
+        if build and written not in self._adopted:
+            self._adopted.add(written)
+            with suppress(MemscopeError), self.changing() as contents:  # a file that cannot be written is still of use
+                contents.builds.setdefault(written, build)
+        return self.contents().builds.get(written, build)
 
     def _lasting_name(self, module: Module) -> str:
         """Return a name that means this module alone, without the version that an update would change in it."""

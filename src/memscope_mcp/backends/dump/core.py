@@ -23,7 +23,7 @@ from memscope_mcp.formats.elf import ElfImage, Note, notes_in
 from memscope_mcp.formats.image import Image
 from memscope_mcp.formats.records import layout_of
 from memscope_mcp.target.crash import Incident, Signal
-from memscope_mcp.target.memory import Protection, reader_at
+from memscope_mcp.target.memory import Protection, read_prefix, reader_at
 from memscope_mcp.target.process import Identity, Module, Process, Thread
 from memscope_mcp.target.spans import Span, overlapping, without
 
@@ -77,8 +77,11 @@ class _Notes:
         info = self.record(core_notes.NT_PRPSINFO, Prpsinfo)
         return info.pr_fname.partition(b"\0")[0].decode(errors="replace") if info and info.pr_pid == tid else ""
 
+    def auxiliary_vector(self) -> bytes:
+        return bytes(self._first(core_notes.NT_AUXV))
+
     def auxiliary_values(self) -> dict[int, int]:
-        layout, data = layout_of(core_notes.AuxvEntry, self.arch), self._first(core_notes.NT_AUXV)
+        layout, data = layout_of(core_notes.AuxvEntry, self.arch), self.auxiliary_vector()
         return dict(layout.unpack_all(data[: len(data) - len(data) % layout.size]))
 
     def mapped_files(self) -> list[Mapping]:
@@ -135,7 +138,8 @@ def load(file: DumpFile, target: DumpTarget) -> None:
         auxiliary.get(core_notes.AT_RANDOM, 0),
     )
     target.thread_copier = partial(thread_copies.of_core, target, layout.mappings, in_main_stack, registers)
-    target.identity = _identity(target, layout, notes, auxiliary.get(core_notes.AT_PHDR, 0))
+    image = core_notes.image_of(notes.auxiliary_vector(), read_prefix(target, in_main_stack, 16))
+    target.identity = _identity(target, layout, notes, auxiliary.get(core_notes.AT_PHDR, 0))._replace(image=image)
     target.module_list = in_load_order(target, layout)
     if layout.windows_modules:
         target.platform = "windows"

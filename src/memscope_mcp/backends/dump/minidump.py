@@ -103,6 +103,13 @@ class Minidump:
         info = self._record(Stream.MISCELLANY, records.MiscInfo)
         return info.process_id if info and info.flags1 & records.MISC1_PROCESS_ID else 0
 
+    def started(self) -> int:
+        """Return the FILETIME of the second in which the process started, or 0 if the dump does not say."""
+        info = self._record(Stream.MISCELLANY, records.MiscInfo)
+        if not info or not info.flags1 & records.MISC1_PROCESS_TIMES:
+            return 0
+        return info.process_create_time * records.TICKS_A_SECOND + records.TICKS_TO_1970
+
     def exception(self) -> ExceptionRecord | None:
         if not (record := self._record(Stream.EXCEPTION, records.ExceptionStream)):
             return None

@@ -46,7 +46,8 @@ def load(dump: Minidump, target: DumpTarget) -> None:
     target.module_list = [row.module for row in listed]
     if listed:
         program = listed[0].module
-        target.identity = Identity(Process(dump.pid(), program.name, 0, len(target.thread_list)), program.path, 0)
+        process = Process(dump.pid(), program.name, 0, len(target.thread_list))
+        target.identity = Identity(process, program.path, dump.started())
     if Stream.MEMORY_INFO in dump.streams:
         regions = dump.regions()
         _add_files(target, listed, [row for row in regions if row.readable and not row.writable])

@@ -1,6 +1,5 @@
 """Lists and opens Linux processes."""
 
-import hashlib
 import os
 import shlex
 from contextlib import ExitStack, suppress
@@ -15,6 +14,7 @@ from memscope_mcp.backends.linux.target import LinuxTarget
 from memscope_mcp.backends.linux.tracer.client import Tracer
 from memscope_mcp.backends.routines import cpu_ticks
 from memscope_mcp.errors import Code, MemscopeError
+from memscope_mcp.formats.core_notes import image_of
 from memscope_mcp.target.host import ENVIRONMENT_LIMIT
 from memscope_mcp.target.process import Identity, Process, Service, Thread, no_such_process
 from memscope_mcp.target.target import OpenTarget
@@ -120,10 +120,9 @@ class LinuxHost:
 def _image_of(task: int, memory: int, arch: Architecture) -> str:
     """Return text that changes with an `exec`. That keeps the pid, but gives the program 16 new random bytes."""
     vector = procfs.read_file(task, "auxv") or b""
-    digest = hashlib.sha256(vector)
     with suppress(OSError, KeyError):
-        digest.update(os.pread(memory, 16, auxiliary_values(vector, arch)[AT_RANDOM]))
-    return digest.hexdigest()[:12]
+        return image_of(vector, os.pread(memory, 16, auxiliary_values(vector, arch)[AT_RANDOM]))
+    return image_of(vector, b"")
 
 
 def _unsupported(process: Process, kind: str) -> MemscopeError:

@@ -116,7 +116,9 @@ class MinidumpWriter:
 
     def _miscellany(self) -> minidump.MiscInfo:
         size = layout_of(minidump.MiscInfo).size
-        return minidump.MiscInfo(size, minidump.MISC1_PROCESS_ID, self._target.identity.process.pid)
+        identity, flags = self._target.identity, minidump.MISC1_PROCESS_ID | minidump.MISC1_PROCESS_TIMES
+        created = max(identity.started - minidump.TICKS_TO_1970, 0) // minidump.TICKS_A_SECOND
+        return minidump.MiscInfo(size, flags, identity.process.pid, created)
 
     def _thread_entry(self, thread: FrozenThread, priority: int) -> minidump.ThreadEntry:
         teb = self._threads.environment_block(thread.tid, self._target.arch)

@@ -90,7 +90,7 @@ class Translator:
         if self._is_module(name):
             return spell_module(name)
         if match := re.fullmatch(r"(.+)[.!]([\w@?$]+)", name):  # an export, as in kernel32.Sleep
-            for module in (match[1], f"{match[1]}.dll", f"{match[1]}.exe"):
+            for module in (match[1], f"{match[1]}.dll", f"{match[1]}.exe", f"{match[1]}.so"):
                 if self._is_loaded(module):
                     return f"{spell_module(module)}!{match[2]}"
         return self._symbol(name)
