@@ -41,15 +41,7 @@ def measure(report: Report, home: Path) -> None:
         report.row(
             "`readRaw` of 32 MiB", f"{added[1]:.0f} MiB at its peak", at_most(added[0] / 32, 1.2, "× the bytes kept")
         )
-    commands = list(filter(None, (SERVER, published_server())))
-    rounds = [[_import_of_the_sdk(), *(_start_up(home, command) for command in commands)] for _ in range(7)]
-    importing, ours, *theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
-    report.row(
-        "Start-up, to the reply to `tools/list`",
-        duration(ours),
-        at_most(ours / importing, 0.5, "× the time to import the MCP SDK"),
-        *(lead("0.4.0", peer / ours, 1) for peer in theirs),
-    )
+    _measure_start_up(report, home)
 
 
 def _write_loop(server: Server, child: Child) -> float:
@@ -73,13 +65,34 @@ def _memory_added(home: Path, child: Child, script: str, expected: int) -> tuple
     return now - before, peak - before
 
 
-def _start_up(home: Path, command: list[str]) -> float:
+def _measure_start_up(report: Report, home: Path) -> None:
+    """The server lists its tools before it has loaded them, so the wait for a first call is shown too."""
+    commands = list(filter(None, (SERVER, published_server())))
+    imports, starts = [], [[] for _ in commands]
+    for _ in range(7):
+        imports.append(_import_of_the_sdk())
+        for command, times in zip(commands, starts, strict=True):
+            times.append(_start_up(home, command))
+    for stage, (reply, target) in enumerate((("`tools/list`", 0.5), ("a first call", None))):
+        ours, *theirs = (statistics.median(each[stage] for each in times) for times in starts)
+        report.row(
+            f"Start-up, to the reply to {reply}",
+            duration(ours),
+            at_most(ours / statistics.median(imports), target, "× the time to import the MCP SDK"),
+            *(lead("0.4.0", peer / ours, 1) for peer in theirs),
+        )
+
+
+def _start_up(home: Path, command: list[str]) -> tuple[float, float]:
+    """Return the seconds until the list of tools, and until the reply to a script that is sent at once."""
     started = time.perf_counter()
     with RawServer(home, command=command) as server:
         tools = server.reply_to(server.request("tools/list"))["tools"]
-        elapsed = time.perf_counter() - started
-        expect(len(tools), 11)
-    return elapsed
+        listed = time.perf_counter() - started
+        reply = server.call("lua", script="addResult('answer', 6 * 7)")
+        called = time.perf_counter() - started
+        expect((len(tools), reply["results"]["answer"]), (11, 42))
+    return listed, called
 
 
 def _import_of_the_sdk() -> float:
