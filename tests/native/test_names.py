@@ -30,6 +30,16 @@ def test_an_alias_is_no_second_function(server):
         assert (found["at"], found.get("names")) == (f"{C_LIBRARY}!{name}", None)
 
 
+def test_a_function_is_listed_before_its_imports(server, engine):
+    kinds = [row["kind"] for row in server.lua(f"return findSymbols('{'Sleep' if WINDOWS else 'usleep'}')")]
+    assert kinds[0] == "export" and "import" in kinds
+
+
+def test_unreferenced_data_and_code_each_get_their_own_advice(server, engine):
+    assert "watchMemory" in server.ok("lua", script=f"findXrefs('{engine['counter_address']}+3')")["note"]
+    assert "traceFunction" in server.ok("lua", script=f"findXrefs('{engine['fight']}+1')")["note"]
+
+
 def test_a_mistyped_name_gets_the_nearest(server, engine):
     assert "'game::reward'" in server.ok("lua", script=f"findSymbols('{NAME}!game::rewrd')")["note"]
     server.lua_failure("MODULE_NOT_FOUND", "findSymbols('egnine*!fight')")

@@ -9,7 +9,7 @@ from memscope_mcp.functions.parts import Functions
 from memscope_mcp.functions.symbols import module_of
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Integer, Options
-from memscope_mcp.program.pages import lacks
+from memscope_mcp.program.pages import lacks, region_at
 from memscope_mcp.program.program import Program
 from memscope_mcp.target.memory import EXECUTABLE, read_prefix
 from memscope_mcp.target.process import Module
@@ -17,6 +17,11 @@ from memscope_mcp.values.columns import Columns
 
 _INSTRUCTIONS_SHOWN, _WITHOUT_A_FUNCTION = 100, 20
 _UNPROVEN_SHOWN = 5
+_UNSEEN_CALLS = "Calls through a register or a vtable cannot be seen; traceFunction shows those."
+_UNSEEN_USES = (
+    "Code usually refers to the start of a string or of a structure, so try that. "
+    "Uses through a pointer cannot be seen; watchMemory shows those."
+)
 _ADD = '"game.exe!add_numbers"'
 
 
@@ -100,7 +105,8 @@ class Instructions(Functions):
             if offset + limit < len(found):
                 self.engine.run.note(f"There are {len(found)} references; options.offset and limit give the others.")
             elif not found:
-                self.engine.run.note("Calls through a register or a vtable cannot be seen; traceFunction shows those.")
+                region = region_at(program.memory, address)
+                self.engine.run.note(_UNSEEN_CALLS if region and region.protection & EXECUTABLE else _UNSEEN_USES)
             page = found[offset : offset + limit]
             addresses = [row.instruction.ip for row in page]
             ways_in = {via: describe(via) for via in {row.via for row in page} if via}

@@ -13,7 +13,7 @@ from memscope_mcp.functions.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Address, Integer, Text
 from memscope_mcp.program.names.added import added_code_at
-from memscope_mcp.program.names.symbol import Symbol
+from memscope_mcp.program.names.symbol import Symbol, SymbolKind
 from memscope_mcp.program.names.symbol_table import spelled
 from memscope_mcp.program.pages import describe_page
 from memscope_mcp.program.program import Program
@@ -44,7 +44,7 @@ class SymbolLookups(Functions):
         """Searches exports, imports, symbol tables and local PDBs for "name" or "module!name", in any case, with * and
         ? as wildcards. Rows {module, name, address, at, kind}; C++ names are demangled, and add signature and mangled.
         A 32-bit `_name@8` is `name`. `at` is an address expression for exactly that symbol. Where several functions
-        share the code, name_count says how many, and names has up to 16."""
+        share the code, name_count says how many, and names has up to 16. Imports and their stubs come last."""
         holder, name = glob.strip().split("!", 1) if _NAMES_A_MODULE.match(glob) else ("*", glob)
         name = name.strip().removeprefix("{").removesuffix("}") or "*"
         fits, most = _matcher(name), row_count("limit", limit)
@@ -71,6 +71,7 @@ class SymbolLookups(Functions):
                 rows += islice(_rows(program, module, name), most + 1 - len(rows))
                 if len(rows) > most:
                     break
+            rows.sort(key=lambda row: row["kind"] in (SymbolKind.IMPORT, SymbolKind.STUB))
             if len(rows) > most:
                 self.engine.run.note(f"More than {most} symbols fit; raise the limit, or name a module.")
                 return rows[:most]
