@@ -126,6 +126,7 @@ def test_an_object_is_read_by_its_own_class(reading):
         (f"{LOCAL}->helth", "INVALID_ADDRESS", "'health'"),
         ("mono!Game.Player.Locl", "INVALID_ADDRESS", "'Local'"),
         ("mono!Game.Player.health", "INVALID_ADDRESS", "each of its objects"),
+        ("mono!Game.Player.Hurt", "INVALID_ADDRESS", "Game.Player::Hurt"),
         ("mono!Game.Player.Turn", "INVALID_ADDRESS", "thread-static"),
         ("mono!Game.Player.MaxHealth", "INVALID_ADDRESS", "constant 1000"),
         ("mono!Player.Local", "INVALID_ADDRESS", "Game.Player"),

@@ -217,3 +217,13 @@ def test_a_watch_goes_with_its_object(server, farm):
     wait_until(lambda: server.lua(f"return readEvents({watch}).moves") > moves)
     farm.ask("hurt")
     assert [row["value"] for row in server.lua(f"return readEvents({watch})")["rows"]] == [99]
+
+
+@pytest.mark.parametrize("farm", ["mono-boehm"], indirect=True)
+def test_a_watch_follows_its_path_where_objects_do_not_move(server, farm):
+    farm.ask("leader")
+    watch = server.lua(f"return watchMemory('{HEALTH}')")
+    farm.ask("leader")
+    wait_until(lambda: server.lua(f"return readEvents({watch}).moves"))
+    farm.ask("hurt")
+    assert [row["value"] for row in server.lua(f"return readEvents({watch})")["rows"]] == [99]

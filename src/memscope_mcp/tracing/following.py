@@ -1,4 +1,4 @@
-"""Keeps a watch on its field while a garbage collector moves the object."""
+"""Keeps a watch on its field while a garbage collector moves the object, or the program replaces it."""
 
 import threading
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _PERIOD_SECONDS = 0.02
 
 
 class Following:
-    """Knows where an expression leads in a heap whose objects move, and whether its object is still there."""
+    """Knows where an expression leads in a managed heap, and whether its object is still there."""
 
     def __init__(self, program: Program, expression: str | int) -> None:
         self.moves = 0

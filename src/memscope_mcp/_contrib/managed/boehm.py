@@ -102,14 +102,15 @@ class Boehm(Heap):
 
     def in_use(self, addresses: Numbers) -> Numbers:
         blocks, numbers = blocks_of(addresses, _BLOCK)
-        read = self._view.read_some
+        read, epoch = self._view.read_some, self.epoch()
         rows = close_rows_at(read, self._headers(blocks), self._marks + self._marks_size)
         sizes = self._sizes(rows, read)[numbers]
         offsets = addresses & (_BLOCK - 1)
         is_slot = (sizes > 0) & (offsets % np.maximum(sizes, 1) == 0)
         is_slot &= np.where(sizes > _LARGEST_SMALL, offsets == 0, offsets + sizes <= _BLOCK)
-        if self._collecting and self._marking and not self._view.number(self._marking, 4):
-            is_swept = column(rows, self._header.offsets["last_swept"], 2) == self._count() & 0xFFFF
+        are_marks_whole = self._collecting and self._marking and not self._view.number(self._marking, 4)
+        if are_marks_whole and epoch is not None and epoch == self.epoch():  # a collection clears them as it begins
+            is_swept = column(rows, self._header.offsets["last_swept"], 2) == epoch & 0xFFFF
             is_slot &= is_swept[numbers] | self._is_marked(rows, numbers, offsets)
         in_use: Numbers = is_slot
         return in_use

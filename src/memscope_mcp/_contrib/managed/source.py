@@ -95,6 +95,7 @@ class ManagedTypes(TypeSource):
                 statics[own_name] = field.is_static
         advice = " That is a field of each of its objects." if field_name in statics else ""
         advice = advice or suggestion(field_name, filter(statics.get, statics), 3)
+        advice = advice or f" A method is written {found.name}::{field_name}."
         raise MemscopeError(Code.INVALID_ADDRESS, f"{found.name} has no static field {quoted(field_name)}.{advice}")
 
     def _refuse_short_name(self, class_name: str, field_name: str) -> None:
