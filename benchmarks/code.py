@@ -35,11 +35,17 @@ def _measure_symbols(report: Report, home: Path, node: Path) -> None:
     # The module's base is not where the file's addresses count from, so both sides count from `main`.
     (main,) = (int(address, 16) for address, _, name in defined if name == "main")
     theirs = [(int(address, 16) - main, name.lower()) for address, _, name in defined]
+    # nm gives no address for the stub through which an imported function is called.
+    stored = subprocess.check_output(["nm", "--undefined-only", node], text=True).splitlines()
+    imports = {f"{line.split()[1].partition('@')[0]}@plt" for line in stored}
 
     def first_search(pid: int, glob: str) -> float:
         script = f"rows = findSymbols('{node.name}!{glob}') return #rows"
         places = f"""local places, main = {{}}, getAddress('{node.name}!main')
-            for index, row in ipairs(rows) do places[index] = row.address - main end return places"""
+            for index, row in ipairs(rows) do
+              places[index] = row.kind == "stub" and (row.mangled or row.name) or row.address - main
+            end
+            return places"""
         with Server(home) as server:
             time = seconds(lambda: (server.ok("attach", pid=pid), server.ok("lua", script=script)))
             ours = server.ok("lua", script=places)["results"]["return"]
@@ -47,7 +53,7 @@ def _measure_symbols(report: Report, home: Path, node: Path) -> None:
             expect(set(ours), {place for place, name in theirs if fnmatchcase(name, glob)})
         else:  # nm puts a template's return type first
             fitting = {place for place, name in theirs if glob.strip("*") in name}
-            expect((len(ours), set(ours) - fitting), (SYMBOLS_SHOWN, set()))
+            expect((len(ours), set(ours) - fitting - imports), (SYMBOLS_SHOWN, set()))
         return time
 
     with started(node, "-e", "console.log(); process.stdin.resume()") as child:
