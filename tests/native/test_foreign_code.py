@@ -50,6 +50,17 @@ def test_the_same_references(shared_server, foreign):
     assert found >= 0.99 * total > 500
 
 
+def test_references_are_named_as_each_would_be_alone(shared_server, foreign):
+    busiest, references = foreign.references[-1]
+    script = f"""local wrong, rows = {{}}, findXrefs(base + {busiest}, {{modules = only, limit = 99999}})
+        for _, row in ipairs(rows) do
+          local alone = disassemble(row.address, 1)[1]
+          if row.at ~= alone.at or row.text ~= alone.text then wrong[#wrong + 1] = row.at end
+        end
+        return {{wrong, #rows >= {len(references)} * 0.99}}"""
+    assert results(shared_server, foreign.prelude + script) == [[], True]
+
+
 def test_each_signature_matches_once_at_its_place(shared_server, foreign):
     script = f"""local wrong, options = {{}}, {{scope = {{kind = "modules", names = only}}}}
         for _, start in ipairs({lua_list(row["start"] for row in foreign.functions)}) do

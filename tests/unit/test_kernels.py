@@ -3,13 +3,16 @@
 import ctypes
 import mmap
 import random
+from itertools import takewhile
 
 import pytest
 from numpy._core._multiarray_umath import __cpu_features__
 
+from memscope_mcp.arch import flow, iced
+from memscope_mcp.arch.architecture import X64
 from memscope_mcp.backends.routines import load_routine
 from memscope_mcp.scanning.matching import sieve
-from memscope_mcp.scanning.matching.kernels import Shape, can_run_kernels, can_run_wide
+from memscope_mcp.scanning.matching.kernels import Shape, can_run_kernels, can_run_wide, kernel
 from memscope_mcp.scanning.matching.matcher import Matcher
 from memscope_mcp.scanning.matching.sieve import Sieve
 from memscope_mcp.scanning.matching.tables import tables_for
@@ -51,6 +54,20 @@ def cut_from(rng, data, kinds):
 def test_avx2_is_recognised():
     assert can_run_kernels(load_routine) is bool(__cpu_features__.get("AVX2"))
     assert can_run_wide(load_routine) is bool(__cpu_features__.get("AVX512VBMI"))
+
+
+@pytest.mark.parametrize("probes", [1, 2, 3, 4])
+def test_only_a_wide_loop_needs_avx512_and_only_the_parts_that_were_asked_for(probes):
+    def needs(is_wide):
+        code = kernel(bytes, Shape(probes, by_nibbles=True), is_wide)
+        instructions = takewhile(lambda each: each.mnemonic != iced.Mnemonic.RET, flow.decoder(code, 0, X64))
+        features = {feature for each in instructions for feature in each.cpuid_features()}
+        return {
+            name for name in dir(iced.CpuidFeature) if "512" in name and getattr(iced.CpuidFeature, name) in features
+        }
+
+    assert needs(is_wide=False) == set()
+    assert needs(is_wide=True) == {"AVX512F", "AVX512BW", "AVX512_VBMI"}
 
 
 @needs_avx2
