@@ -78,6 +78,10 @@ def test_a_bulk_search_misses_no_row():
         fitting = [row for row in sorted(search.rows_with(words)) if all(word in stored[row] for word in words)]
         assert fitting == [row for row, other in enumerate(stored) if all(word in other for word in words)], words
     assert search.rows_with(["nothing_like_it"]) == []
+    for name in (name for name in stored[:300] if len(name) > 9):
+        for word in (name[2:9], name, name[1:8]):  # the first search serves the second, and must not serve the third
+            fitting = [row for row in sorted(search.rows_with([word])) if word in stored[row]]
+            assert fitting == [row for row, other in enumerate(stored) if word in other], word
 
 
 @pytest.mark.parametrize("arch", [X64, X86], ids=["x64", "x86"])

@@ -8,7 +8,7 @@ import numpy as np
 _FRAGMENT = 4
 _SHORTEST_INDEXED = 2 * _FRAGMENT - 1
 _PLACE_BITS = 32
-_SEARCHES_BEFORE_AN_INDEX = 8
+_SEARCHES_BEFORE_AN_INDEX = 2
 _FEW_NAMES = 64  # to go through them takes less time than a search for one more word
 _WORDS_KEPT = 256
 
@@ -31,12 +31,18 @@ class BulkSearch:
         self._rows = starts.argsort()
         self._first_rows = np.append(0, starts[self._rows].searchsorted(self._ends, "right"))  # by name, in `_rows`
         self._searches = 0
+        self._last_rare = "\0", np.empty(0, np.int64)  # a word that few names have, and those names
         self._names_with = lru_cache(_WORDS_KEPT)(self._search)
 
     def rows_with(self, words: list[str]) -> list[int]:
         """Return some rows, among which are all that have the words in any case."""
         longest, *others = sorted(words, key=len, reverse=True)
-        names = self._names_with(longest)
+        # Each name that a narrow search has found is then looked for in full, to see whether it is the only one.
+        rare_word, names = self._last_rare
+        if not any(rare_word in word for word in words):
+            names = self._names_with(longest)
+            if len(names) <= _FEW_NAMES:
+                self._last_rare = longest, names
         for word in others:
             if len(names) > _FEW_NAMES:
                 names = np.intersect1d(names, self._names_with(word), assume_unique=True)

@@ -6,7 +6,7 @@ are listed here as LLVM's demanglers write them.
 
 import re
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from memscope_mcp.formats.demangle import quickly_demangled
@@ -49,6 +49,7 @@ _PART_OF_A_PATH = re.compile(r"(?:\A|(?<=::))[A-Za-z_]\w*(?=::|[<(]|\Z)")
 _NO_DIGITS = str.maketrans("", "", "0123456789")
 _ABBREVIATED_WORDS = frozenset(_ABBREVIATED.split())
 _OWN_WORDS = frozenset(" ".join([_IN_ANY_NAME, *_IN_SOME_NAMES.values(), "f i n t u"]).translate(_NO_DIGITS).split())
+_NAMES_KEPT = 4096  # the instances of one template are labelled in a row, and each looks at all the others
 _OWN_TEXT = "".join(f" {word}" for word in _OWN_WORDS)
 _FIRST_LENGTH = re.compile(r"_Z(?:T[VIST]|GV|[ZNKL]|St)*(\d{1,4})(?!\d|_GLOBAL__N)")
 
@@ -84,25 +85,33 @@ def clues_of_name(name: str) -> Clues:
     if not (words := list(dict.fromkeys(found))):
         return ONLY_OWN_WORDS
 
-    def fits(stored: str) -> bool:
-        return all(map(stored.__contains__, words)) and all(_stands_out(word, stored) for word in words)
+    return Clues([word.lower() for word in words], partial(_has_words, tuple(words)), _having_pieces_of(name))
 
-    return Clues([word.lower() for word in words], fits, _having_pieces_of(name))
+
+@lru_cache(_NAMES_KEPT)
+def _has_words(words: tuple[str, ...], stored: str) -> bool:
+    return all(map(stored.__contains__, words)) and all(_stands_out(word, stored) for word in words)
 
 
 def _having_pieces_of(text: str) -> Callable[[str], bool] | None:
     """Return a test of whether a stored name may read so. It takes a tenth of the time of making a symbol."""
     pieces = [piece for piece in _BETWEEN_PIECES.split(text.lower().replace(" ", "")) if piece not in _SUFFIXES]
 
-    @cache  # most names are among the exports too
     def confirms(stored: str) -> bool:
-        if whole := quickly_demangled(stored.rstrip()):
-            stored += whole
-        elif "_Z" in stored or "_R" in stored or "?" in stored:
-            return True
-        return all(map(stored.lower().replace(" ", "").__contains__, pieces))
+        text = _all_spellings(stored)
+        return text is None or all(map(text.__contains__, pieces))
 
     return confirms if pieces else None
+
+
+@lru_cache(_NAMES_KEPT)
+def _all_spellings(stored: str) -> str | None:
+    """Return a text that has every spelling of a stored name, in lower case and without spaces. None if unsure."""
+    if whole := quickly_demangled(stored.rstrip()):
+        stored += whole
+    elif "_Z" in stored or "_R" in stored or "?" in stored:
+        return None
+    return stored.lower().replace(" ", "")
 
 
 @lru_cache(4096)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ def distinct_functions(symbols: list[Symbol]) -> list[Symbol]:
     return [symbol for symbol in dict.fromkeys(current) if symbol in kept]
 
 
+@lru_cache(64)  # each name at an address is asked about several times
 def _stem(name: str) -> str:
     """Return what a name and its aliases share: `open` for `open64` and `__libc_open`, `NtClose` for `ZwClose`."""
     name = _FLOAT_TYPE.sub(lambda match: _FLOAT_TYPES[match[0]], _ALIAS_MARKS.sub("", name))
