@@ -99,7 +99,7 @@ class _Chunk:
         """Test every slot at once. Returns the hits that pass as a list or as a bitmap, whichever is smaller."""
         test, new, before = self._sifter.tests[hits.scalar], hits.view(self._data), hits.mask()
         old = hits.loaded(hits.values) if self._sifter.condition.looks_back else None
-        passed = test.passes(new, old)
+        passed = test.passes(new, old) if old is not None or _may_pass(test, new) else np.zeros(len(new), bool)
         if before is not None:
             passed &= before
         for first, end in self._unreadable(hits):
@@ -151,6 +151,15 @@ class _Chunk:
             reached = max(first, bisect_left(hits.slots, end))
             ranges.append((first, reached))
         return ranges
+
+
+def _may_pass(test: Test, values: Array) -> bool:
+    """Return False if these values overlap and none of them passes, as is so in most chunks.
+
+    NumPy tests values twice as fast if they lie side by side, so it gets each such row in turn.
+    """
+    phases = values.itemsize // values.strides[0]
+    return phases < 2 or any(test.passes(values[phase::phases], None).any() for phase in range(phases))
 
 
 def _same_bytes(first: Array, second: Array) -> bool:
