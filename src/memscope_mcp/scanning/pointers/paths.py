@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 from memscope_mcp.errors import Code, MemscopeError
@@ -53,9 +54,9 @@ class PathSet(ResultSet):
     def rows(self, program: Program, offset: int, limit: int) -> list[dict[str, Any]]:
         self.check_width(program)
         paths = self.paths[offset : offset + limit]
-        places = destinations(program, paths)
+        places, describe = destinations(program, paths), cache(program.symbols.describe)  # most lead to one place
         return [
-            {"path": str(path), "address": place, "at": None if place is None else program.symbols.describe(place)}
+            {"path": str(path), "address": place, "at": None if place is None else describe(place)}
             for path, place in zip(paths, places, strict=True)
         ]
 

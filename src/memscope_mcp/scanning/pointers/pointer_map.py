@@ -78,7 +78,7 @@ class PointerMap:
                 fresh = _distinct(values.compress(marks == _MARK))
                 starts[count : count + len(fresh)] = fresh
                 count += len(fresh)
-        starts[:count].sort()
+        starts[:count].sort(kind="stable")  # which only merges the two rising runs
         return _distinct(starts[:count])
 
 

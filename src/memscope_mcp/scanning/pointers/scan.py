@@ -57,9 +57,9 @@ def scan_paths(program: Program, query: PathQuery, workers: Workers, token: Toke
     else:
         found, status = _search(program, query, names.keys(), workers, token)
         found = Reranker(program, blocks, query.reach).reranked(found)[: query.max_results]
-    paths = []
+    paths, modules = [], program.modules
     for root, *offsets in found:
-        if module := program.modules.find_by_address(root):
+        if module := modules.find_by_address(root):
             paths.append(Path(names[module], (root - module.base, *offsets)))
     paths = freed_ones_last(program, paths, blocks)
     module_sizes = {name: module.size for module, name in names.items()}
