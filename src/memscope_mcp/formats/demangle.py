@@ -52,7 +52,7 @@ def demangle(symbol: str) -> Demangled | None:
 
 
 def quickly_demangled(symbol: str) -> str | None:
-    """Return a text from which all spellings of a C++ name are cut, but for a clone's suffix. None if that is unsure."""
+    """Return a text from which all spellings of a C++ name are cut, but for a clone's suffix. None if unsure."""
     is_plain = symbol.startswith(("_Z", "?")) and symbol.isascii()
     if symbol.startswith("_Z") and ("$" in symbol or ".." in symbol):  # Rust's escapes
         return None

@@ -17,7 +17,7 @@ def rising_order(numbers: Sequence[int], origin: int = 0) -> tuple[Sequence[int]
     """Return the rows by their rising numbers, and those numbers less `origin`. Equal ones keep their order."""
     of_row = (np.asarray(numbers, np.uint64) - np.uint64(origin)).view(np.int64)
     rows = of_row.argsort(kind="stable")
-    return memoryview(rows), memoryview(of_row[rows])
+    return rows.data, of_row[rows].data
 
 
 class BulkSearch:
@@ -76,7 +76,7 @@ class BulkSearch:
         return np.concatenate(found)
 
     def _places_by_index(self, word: bytes) -> np.ndarray:
-        """Return the places at which a fragment fits: the rarest, for each way in which the word can lie across them."""
+        """Return where a fragment fits: the rarest, for each way in which the word can lie across them."""
         keys, places = self._index
         fragments = np.ndarray(len(word) - _FRAGMENT + 1, "<u4", word, strides=(1,))
         lowest = fragments.astype(np.uint64) << np.uint64(_PLACE_BITS)
@@ -92,7 +92,7 @@ class BulkSearch:
         """The text cut into fragments and sorted, with the place of each. A long word covers a whole one."""
         count = len(self._lower) // _FRAGMENT
         pairs = np.empty((count, 2), "<u4")  # as one number, a fragment is the high half, and its place the low one
-        pairs[:, 0] = np.arange(0, count * _FRAGMENT, _FRAGMENT, "<u4")
+        pairs[:, 0] = np.arange(0, count * _FRAGMENT, _FRAGMENT, dtype="<u4")
         pairs[:, 1] = np.frombuffer(self._lower, "<u4", count)
         keys = pairs.view("<u8").ravel()
         keys.sort()

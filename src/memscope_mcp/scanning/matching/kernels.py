@@ -1,8 +1,8 @@
 """The AVX2 loops that find patterns, and the layout of what they read.
 
 A loop tests a few *probes*, bytes at fixed distances, at 32 places at once. What passes is checked against the whole
-pattern. The code is the same for all patterns, which reach it only as a table. Where the processor has AVX-512 VBMI, the
-loops that probe half bytes are *wide*: they read the same tables, and test 64 places at once.
+pattern. The code is the same for all patterns, which reach it only as a table. Where the processor has AVX-512 VBMI,
+the loops that probe half bytes are *wide*: they read the same tables, and test 64 places at once.
 """
 
 import struct
