@@ -27,7 +27,11 @@ class Cursor:
         return self.data[start : self.position]
 
     def number(self, size: int) -> int:
-        return int.from_bytes(self.take(size), "little")
+        start = self.position
+        self.position = end = start + size
+        if end > len(self.data):
+            raise IndexError
+        return int.from_bytes(self.data[start:end], "little")
 
     def unsigned(self) -> int:
         """Read a number in LEB128."""

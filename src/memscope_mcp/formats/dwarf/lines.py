@@ -142,21 +142,22 @@ class LineTable:
         """
         step, _, _, first_special, argument_counts = opcodes
         advances = _advances(opcodes)
-        rows: dict[int, tuple[int, int]] = {}  # of several for one address, the last is that of its instruction
+        files: dict[int, int] = {}  # by address; of several rows for one, the last is that of its instruction
+        lines: dict[int, int] = {}
         address, file, line = 0, 1, 1
         for opcode in program:
             if opcode >= first_special:
                 address_advance, line_advance = advances[opcode]
                 address += address_advance
                 line += line_advance
-                rows[address] = file, line
+                files[address], lines[address] = file, line
             elif opcode == dw.LNS_SET_COLUMN:
                 while next(program, 0) >= 0x80:
                     pass
             elif opcode == dw.LNS_NEGATE_STMT:
                 pass
             elif opcode == dw.LNS_COPY:
-                rows[address] = file, line
+                files[address], lines[address] = file, line
             elif opcode == dw.LNS_ADVANCE_LINE:
                 line += _number(program, is_signed=True)
             elif opcode == dw.LNS_SET_FILE:
@@ -170,8 +171,8 @@ class LineTable:
                     continue
                 argument = _take(program, size - 1)
                 if kind == dw.LNE_END_SEQUENCE:
-                    self._keep(rows, address)
-                    rows, address, file, line = {}, 0, 1, 1
+                    self._keep(files, lines, address)
+                    files, lines, address, file, line = {}, {}, 0, 1, 1
                 elif kind == dw.LNE_SET_ADDRESS:
                     address = int.from_bytes(argument, "little")
                 elif kind == dw.LNE_DEFINE_FILE:
@@ -184,22 +185,25 @@ class LineTable:
             else:
                 for _ in range(argument_counts[opcode - 1]):
                     _number(program)
-        if rows:
+        if lines:
             raise malformed("a table of lines ends in the middle of a sequence")
 
-    def _keep(self, rows: dict[int, tuple[int, int]], end: int) -> None:
+    def _keep(self, files: dict[int, int], lines: dict[int, int], end: int) -> None:
         """Keep a sequence's rows, unless its code was discarded."""
-        if not rows or not self._unit.sections.is_code(next(iter(rows))):
+        if not lines or not self._unit.sections.is_code(next(iter(lines))):
             return
-        addresses = sorted(rows)
-        files = array("I", [rows[address][0] for address in addresses])
-        lines = array("I", [rows[address][1] & 0xFFFFFFFF for address in addresses])  # Clang lets them wrap round
-        self._sequences.append(_Sequence(addresses[0], end, array("Q", addresses), files, lines))
+        addresses = sorted(lines)
+        its_files = array("I", [files[address] for address in addresses])
+        its_lines = array("I", [lines[address] & 0xFFFFFFFF for address in addresses])  # Clang lets them wrap round
+        self._sequences.append(_Sequence(addresses[0], end, array("Q", addresses), its_files, its_lines))
 
 
 def _number(program: Iterator[int], is_signed: bool = False) -> int:
     """Read a number in LEB128."""
-    value = bits = 0
+    value, bits = next(program, 0x80), 7
+    if value < 0x80:
+        return value - 0x80 if is_signed and value & 0x40 else value
+    value &= 0x7F
     for byte in program:
         value |= (byte & 0x7F) << bits
         bits += 7
