@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that the small ones start at once."""
 
 import argparse
+import gc
 import io
 import logging
 import os
@@ -137,8 +138,11 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _stacks(options: argparse.Namespace) -> int:
+    gc.disable()  # importing makes a great many objects and no garbage
     from memscope_mcp.commands.stacks import print_stacks
 
+    gc.freeze()  # so that no collection visits them, even at the exit
+    gc.enable()
     return print_stacks(_settings(options), options.name, options.pid, options.dump, options.limit)
 
 
