@@ -1,10 +1,10 @@
 """Where a program has code, and what has been learned about it."""
 
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from memscope_mcp.program.program import Program
-from memscope_mcp.target.memory import EXECUTABLE, cached
+from memscope_mcp.target.memory import EXECUTABLE, cached, read_prefix
 from memscope_mcp.target.spans import Span, merged, overlapping
 
 
@@ -14,6 +14,7 @@ class CodeMap:
     def __init__(self, program: Program) -> None:
         self.symbols = program.symbols
         self.read = cached(self.symbols.read_code)
+        self.read_with_hooks = cache(partial(read_prefix, program.memory))  # `read` gives the code as it was
         self.module_at = cache(self.symbols.modules.find_by_address)
         self.facts = cache(self._facts)
         self.has = cache(self._has)

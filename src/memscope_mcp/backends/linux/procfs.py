@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from memscope_mcp.target.process import Process, Thread, ThreadState
 
-_COMM_LENGTH = 15
+_COMM_LENGTH, _LONGEST_LINE = 15, 4096
 _WINE = re.compile(r"wine(64)?([-.][a-z]+)?")
 _KERNEL_THREAD = 0x200000
 _STATES = {"R": ThreadState.RUNNING, "D": ThreadState.UNINTERRUPTIBLE} | dict.fromkeys("Tt", ThreadState.STOPPED)
@@ -39,6 +39,18 @@ def read_file(pid: int | str, name: str) -> bytes | None:
         return None
 
 
+def _read_line(path: str) -> bytes | None:
+    """Read a file of one line in three system calls, where `read_file` takes seven."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, _LONGEST_LINE)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return None
+
+
 def numbered_entries(folder: str) -> list[int]:
     try:
         return sorted(map(int, filter(str.isdigit, os.listdir(folder))))  # noqa: PTH208 - a stopped target waits for it
@@ -48,7 +60,7 @@ def numbered_entries(folder: str) -> list[int]:
 
 def stat(pid: int) -> Stat | None:
     # The file one level up adds the times of all threads, and so takes the longer the more there are.
-    if not (text := read_file(pid, f"task/{pid}/stat")):
+    if not (text := _read_line(f"/proc/{pid}/task/{pid}/stat")):
         return None
     # The name may hold any character, so only the last parenthesis is sure to end it.
     head, _, tail = text.rpartition(b") ")

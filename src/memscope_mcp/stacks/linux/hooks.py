@@ -13,7 +13,6 @@ from memscope_mcp.stacks import by_code
 from memscope_mcp.stacks.frames import Found, Frame
 from memscope_mcp.stacks.symbolic.linux import Exit, nearest_exit
 from memscope_mcp.stacks.walk import LOST_IN_HOOK, End, Walk
-from memscope_mcp.target.memory import read_prefix
 
 _FAR_JUMP = bytes.fromhex("FF 25 00 00 00 00")  # with which a moved instruction that may fault goes to its slot
 _LIBRARY = library_name("hooks")
@@ -111,7 +110,7 @@ def _jumped_to(walk: Walk, address: int) -> Trampoline | None:
     """Return the trampoline to which the code at an address jumps, straight or by way of padding."""
     memory, target = walk.program.memory, address
     for _ in range(2):
-        jump = flow.decoder(read_prefix(memory, target, JUMP_SIZE), target, X64).decode()
+        jump = flow.decoder(walk.code.read_with_hooks(target, JUMP_SIZE), target, X64).decode()
         target = jump.near_branch_target
         if not jump.is_jmp_short:
             break
