@@ -80,6 +80,7 @@ def test_offsets_are_hex_and_come_last_step_first(game):
         table(
             entry("Deep", game.start, offsets=["24", "-20", "10"]),
             entry("Wrapped", game.start, offsets=["10+4*5", "FFFFFFE0", "0x10"]),
+            entry("Wrapped sums", game.start, offsets=["20-FFFFFFFC", "FFFFFFF0+2*FFFFFFF8", "FFFFFFF0+20"]),
             entry("Unquoted", f"{child.name} + {game.offset:X}", offsets=["$18"]),
             entry("Brackets", f"[[{game.start}]+10]+20"),
             entry("By symbol", "WORLD", offsets=["stride*2"]),
@@ -95,6 +96,7 @@ def test_offsets_are_hex_and_come_last_step_first(game):
     offsets = {"deep": 0x324, "wrapped": 0x324, "unquoted": 0x18, "brackets": 0x220, "by_symbol": 0x20, "by_export": 0}
     offsets |= {"fixed": 8, "player": 0x210, "armour": 0x224, "ammo": 0x310, "speed": 0x222}
     assert {name: addresses[name] - block for name in offsets} == offsets
+    assert addresses["wrapped_sums"] == addresses["deep"]
     assert addresses["own"] == addresses["world"] == game.root
 
 

@@ -17,6 +17,8 @@ _WORD = re.compile(r"[\w.@?:$!]+")
 _OPERAND_END = re.compile(r"\s*(?:[-+*\]]|\Z)")
 _OPENINGS = re.compile(r"[\s\[+-]*")
 _CLOSINGS = re.compile(r"[\s\]]*")
+_SUM_OF_NUMBERS = re.compile(r"[-+*0-9A-Fx]+")
+_SUMMAND = re.compile(r"([-+*])(0x[0-9A-F]+)")
 _MAX_MODULE_NAME = 260
 
 
@@ -57,11 +59,9 @@ class Translator:
         return expression if expression.startswith("-") else f"+{expression}"
 
     def _offset(self, text: str) -> str:
-        """An offset has 32 bits and a sign, so FFFFFFF0 is -0x10."""
-        if not (number := _NUMBER.fullmatch(text or "0")):
-            return self._term(text)
-        offset = (_value(number) + (1 << 31)) % (1 << 32) - (1 << 31)
-        return hex_address(offset) if offset < 0 else f"+{hex_address(offset)}"
+        """An offset has 32 bits and a sign, so FFFFFFF0 is -0x10, also in a sum."""
+        term = self._term(text or "0")
+        return _SUMMAND.sub(_with_its_sign, term) if _SUM_OF_NUMBERS.fullmatch(term) else term
 
     def _operand(self, rest: str, whole: str) -> tuple[str, str]:
         """Return the operand at the start of `rest`, and what follows it."""
@@ -104,6 +104,13 @@ def _split(pattern: re.Pattern[str], text: str) -> tuple[str, str]:
 
 def _value(number: re.Match[str]) -> int:
     return int(number[1], 16) if number[1] else int(number[2])
+
+
+def _with_its_sign(summand: re.Match[str]) -> str:
+    operator, value = summand[1], (int(summand[2], 16) + (1 << 31)) % (1 << 32) - (1 << 31)
+    if value < 0:
+        operator = {"+": "-", "-": "+", "*": "*-"}[operator]
+    return operator + hex_address(abs(value))
 
 
 def _within_limit(expression: str) -> str:
