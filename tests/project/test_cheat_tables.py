@@ -273,6 +273,7 @@ def test_any_text_is_translated_or_refused(text, offsets):
         (" HP (max) ", "hp_max_"),
         ("a _-b", "a_b"),
         ("金钱 2", "金钱_2"),
+        ("Zoe\u0308", "zo\u00eb"),
         ("", "no_description"),
     ],
 )

@@ -1,5 +1,6 @@
 """Turns the entries of a table into names. Nothing in a table is ever run."""
 
+import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count, groupby
@@ -54,7 +55,8 @@ def import_table(
 
 def name_for(description: str) -> str:
     """Return a description in lower case, with one `_` for each run of characters other than letters and digits."""
-    runs = groupby(description.strip().lower(), lambda character: character != "_" and is_name_character(character))
+    text = unicodedata.normalize("NFC", description.strip().lower())  # as a keyboard writes an accent
+    runs = groupby(text, lambda character: character != "_" and is_name_character(character))
     name = "".join("".join(run) if is_kept else "_" for is_kept, run in runs)
     return name[: MAX_NAME_LENGTH - len(f"_{MAX_ENTRIES}")] or "no_description"
 
