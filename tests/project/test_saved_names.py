@@ -136,6 +136,8 @@ def test_after_an_update(server, child, tmp_path, bits):
     for name in ("bare", "also_bare"):
         define(server, name, f"'engine+{offset:#x}'")
     define(server, "inner", "'$bare+1'")
+    define(server, "base", "'engine'")
+    define(server, "from_base", f"'$base+{offset:#x}'")
     define(server, "symbol", "'engine!fight'")
     define(server, "signed", "makeSignature('engine!fight')")
     assert len(rows_of(server)["signed"]["expression"].split(" in ")[0].split()) >= 12
@@ -148,7 +150,7 @@ def test_after_an_update(server, child, tmp_path, bits):
         def addresses():
             return {name: row.get("address") for name, row in rows_of(server).items()}
 
-        found = {"symbol": fight, "signed": fight, "fresh": fight}
+        found = {"symbol": fight, "signed": fight, "fresh": fight, "base": stale - offset, "from_base": None}
         assert (fight != stale, addresses()) == (True, found | dict.fromkeys(("bare", "also_bare", "inner")))
         assert "confirmOffsets" in server.lua_failure("TARGET_CHANGED", "readValue('$inner', 'int32')")["detail"]
         server.lua("confirmOffsets('bare')")

@@ -206,12 +206,23 @@ class Project:
         Each is under its name as written, since `libz.so` may mean a file of another name after an update.
         """
         modules, found = self.program.modules, {}
-        for step in steps if len(steps) > 1 else ():
+        for step in map(self._module_behind, steps) if len(steps) > 1 else ():
             if isinstance(step, ModuleBase) and (module := modules.find_by_address(step)):
                 found[step.name.casefold()] = module
         if module := modules.find_by_address(_bare_address(steps) or 0):
             found[module.normalized_name] = module
         return found
+
+    def _module_behind(self, step: Step) -> Step:
+        """Follow a name that stands for a module alone, since `$base+0x10` is a bare offset too."""
+        seen = set()
+        with suppress(MemscopeError):  # it is told when the name is followed
+            while isinstance(step, Reference) and step.name not in seen:
+                seen.add(step.name)
+                where = self.name(step.name).place.where
+                if isinstance(where, str) and len(steps := self._parse(where)) == 1:
+                    step = steps[0]
+        return step
 
     def _recorded_build(self, place: Place, written: str, module: Module) -> str:
         """Return the build of a module that a place was made for; empty if that is not known."""
