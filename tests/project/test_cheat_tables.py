@@ -85,7 +85,6 @@ def test_offsets_are_hex_and_come_last_step_first(game):
             entry("Brackets", f"[[{game.start}]+10]+20"),
             entry("By symbol", "WORLD", offsets=["stride*2"]),
             entry("By export", f'"{child.name}.zeroed_globals"', offsets=["0"]),
-            entry("Fixed", f"{game.root:08X}", offsets=["8"]),
             entry("Player", game.start, "", ["10", "10"], group + plain_group, GroupHeader=1),
             rest=symbols(world=game.start, stride="8+8"),
         )
@@ -94,7 +93,7 @@ def test_offsets_are_hex_and_come_last_step_first(game):
     addresses = game.column("address")
     assert names == list(addresses)
     offsets = {"deep": 0x324, "wrapped": 0x324, "unquoted": 0x18, "brackets": 0x220, "by_symbol": 0x20, "by_export": 0}
-    offsets |= {"fixed": 8, "player": 0x210, "armour": 0x224, "ammo": 0x310, "speed": 0x222}
+    offsets |= {"player": 0x210, "armour": 0x224, "ammo": 0x310, "speed": 0x222}
     assert {name: addresses[name] - block for name in offsets} == offsets
     assert addresses["wrapped_sums"] == addresses["deep"]
     assert addresses["own"] == addresses["world"] == game.root
@@ -168,6 +167,18 @@ def test_a_bare_address_is_of_another_run(game):
     assert "bare address" in game.rows()["old"]["problem"]
     game.server.lua("confirmOffsets('old')")
     assert game.rows()["old"]["address"] == game.block
+
+
+@both_widths
+def test_a_bare_address_in_a_module_is_trusted_unless_it_may_be_there_by_chance(game, bits):
+    # Linux moves the test program, and so does Windows. Wine leaves it where it was linked for.
+    is_in_doubt = bits == 32 and game.root - game.offset != 0x400000
+    game.take(table(entry("Fixed", f"{game.root:08X}", offsets=["8"])))
+    assert ("bare address" in game.rows()["fixed"].get("problem", "")) == is_in_doubt
+    if is_in_doubt:
+        game.server.lua("confirmOffsets('fixed')")
+    row = game.rows()["fixed"]
+    assert (row["address"], game.child.name in row["expression"]) == (game.block + 8, True)
 
 
 @both_widths

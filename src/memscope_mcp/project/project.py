@@ -23,6 +23,7 @@ from memscope_mcp.address import (
 from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.formats.minidump import TICKS_A_SECOND
 from memscope_mcp.program.saved_names import Definition
+from memscope_mcp.project.load_addresses import may_lie_there_by_chance
 from memscope_mcp.project.records import Contents, Name, Patch, Place, Signature
 from memscope_mcp.project.signatures import Signatures
 from memscope_mcp.project.store import Store
@@ -90,7 +91,8 @@ class Project:
         expression = hex_address(given) if isinstance(given, int) else given.strip()
         address = _bare_address(self._parse(expression))
         if address is not None:
-            if not (module := self.program.modules.find_by_address(address)):
+            module = self.program.modules.find_by_address(address) if is_of_this_run else self._lasting_home(address)
+            if not module:
                 return Place(expression, run=self.run if is_of_this_run else "")
             offset = f"{spell_module(self._lasting_name(module))}+{hex_address(address - module.base)}"
             expression = with_numbers(expression, self.program, {address: offset})
@@ -108,7 +110,7 @@ class Project:
             return [self._signatures.find(place.where)]
         steps = self._parse(place.where)
         address = _bare_address(steps)
-        if address is not None and not self._is_this_run(place.run) and (place.run or not self._bare_modules(steps)):
+        if address is not None and not self._is_this_run(place.run) and (place.run or not self._lasting_home(address)):
             raise MemscopeError(
                 Code.TARGET_CHANGED,
                 f"{hex_address(address)} is a bare address, which holds only in the run that it was found in. "
@@ -212,6 +214,11 @@ class Project:
         if module := modules.find_by_address(_bare_address(steps) or 0):
             found[module.normalized_name] = module
         return found
+
+    def _lasting_home(self, address: int) -> Module | None:
+        """Return the module that an address from an unknown run lies in, unless it may do so by chance."""
+        module = self.program.modules.find_by_address(address)
+        return None if not module or may_lie_there_by_chance(self.program, module) else module
 
     def _module_behind(self, step: Step) -> Step:
         """Follow a name that stands for a module alone, since `$base+0x10` is a bare offset too."""
