@@ -160,6 +160,24 @@ def test_after_an_update(server, child, tmp_path, bits):
         assert server.ok("attach", pid=updated.pid)["project"]["build_changed"] is False
 
 
+def test_an_exported_offset_stays_tied_to_its_build(server, child, tmp_path):
+    old, new = (copy_as(build, tmp_path / build.stem / f"engine{LIBRARY_SUFFIX}") for build in (ENGINE, REBUILT))
+    path, tables = file_of(server, child), (tmp_path / "loaded.CT", tmp_path / "not_loaded.CT")
+    child.do("load", text=str(old))
+    define(server, "bare", f"'{old.name}+1'")
+    define(server, "symbol", f"'{old.name}!fight'")
+    server.lua(f"exportCheatTable([[{tables[0]}]])")
+    with Child(child.path) as updated:
+        server.ok("attach", pid=updated.pid)
+        server.ok("lua", script=f"assert(exportCheatTable([[{tables[1]}]]))")
+        fight = updated.symbol(new, "fight")
+        for table in tables:
+            path.unlink()
+            server.lua(f"importCheatTable([[{table}]])")
+            assert server.lua("return getAddress('$symbol')") == fight
+            server.lua_failure("TARGET_CHANGED", "readValue('$bare', 'uint8')")
+
+
 def test_an_offset_without_a_build_belongs_to_that_of_its_first_use(server, child, tmp_path):
     old, new = (copy_as(build, tmp_path / build.stem / f"engine{LIBRARY_SUFFIX}") for build in (ENGINE, REBUILT))
     (path := file_of(server, child)).parent.mkdir(parents=True, exist_ok=True)

@@ -133,6 +133,18 @@ class Project:
         found = ((self._module_named(name), build) for name, build in self.contents().builds.items())
         return sorted({module.name for module, build in found if module and build != self.build_of(module)})
 
+    def builds_of(self, place: Place) -> dict[str, str]:
+        """Return the recorded build of each module that a place has a bare offset into."""
+        if isinstance(place.where, Signature):
+            return {}
+        try:
+            modules = self._bare_modules(self._parse(place.where))
+        except MemscopeError:  # such as a module that is not loaded
+            recorded = self.contents().builds | dict(place.builds)
+            return {name: build for name, build in recorded.items() if name in place.where.casefold()}
+        builds = {name: self._recorded_build(place, name, module) for name, module in modules.items()}
+        return {name: build for name, build in builds.items() if build}
+
     def confirm(self, name: str) -> None:
         """Take the name and the patch that are called so to hold in this build and this run."""
         with self.changing() as contents:

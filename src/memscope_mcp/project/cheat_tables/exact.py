@@ -6,6 +6,7 @@ Each attribute stands on the element that it overrules, where a person who edits
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from urllib.parse import parse_qsl, urlencode
 from xml.etree.ElementTree import Element
 
 from memscope_mcp.errors import MemscopeError, quoted
@@ -30,6 +31,8 @@ def add_exact_parts(entry: Element, name: Name, as_read: Name) -> None:
         address.update(ExactModule=where.module, ExactPattern=where.pattern, ExactOffset=str(where.offset))
     elif where != as_read.place.where:
         address["ExactExpression"] = where
+    if name.place.builds:
+        address["ExactBuilds"] = urlencode(name.place.builds)
 
 
 def with_exact_parts(entry: Element, name: Name, place_of: Callable[[str], Place]) -> Name:
@@ -49,6 +52,8 @@ def with_exact_parts(entry: Element, name: Name, place_of: Callable[[str], Place
             )
         elif address.get("ExactExpression"):
             name = replace(name, place=place_of(address["ExactExpression"]))
+        if builds := parse_qsl(address.get("ExactBuilds", "")):
+            name = replace(name, place=name.place._replace(builds=tuple(dict(builds).items())))
     except MemscopeError as error:
         raise EntryError(error.detail) from None
     if flaw := flaw_of(name):

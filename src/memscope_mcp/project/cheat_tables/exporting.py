@@ -39,7 +39,8 @@ def export_table(project: Project, check: Callable[[], None]) -> tuple[Element, 
         _add_type_of(entry, project, name)
         _add_address(entry, path)
         as_read = Name(name_for(description), Place(str(path)), description=description)
-        add_exact_parts(entry, name, with_type_of(entry, as_read))
+        place = name.place._replace(builds=tuple(project.builds_of(name.place).items()))
+        add_exact_parts(entry, replace(name, place=place), with_type_of(entry, as_read))
     return table, not_followed
 
 
