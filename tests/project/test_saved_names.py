@@ -214,6 +214,8 @@ def test_types_are_removed_with_their_texts(server, child):
     server.lua_failure("UNKNOWN_TYPE", "getType('user!A')")
     server.lua_failure("NOT_FOUND", "removeTypes('A')")
     assert (server.lua("return getType('D').size"), file_of(server, child).read_text().count("[[types]]")) == (4, 1)
+    server.lua(f"defineName('d', '{child.name}+1', {{type = 'D'}})")
+    assert "$d" in server.ok("lua", script="removeTypes('D')")["note"]
 
 
 @needs_x64

@@ -1,5 +1,6 @@
 """Types that the user declares."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from memscope_mcp.errors import MemscopeError
@@ -49,6 +50,12 @@ class TypeDeclarations(Functions):
             with project.changing() as contents:
                 contents.types, gone = types.texts_without(name.removeprefix("user!"), contents.types)
             types.expect_changes()
+            users = []
+            for entry in contents.names.values():
+                if set(re.findall(r"[\w:]+", f"{entry.type} {entry.place.text}")).intersection(gone):
+                    users.append(f"${entry.name}")
+            if users:
+                self.engine.run.note(f"A removed type is still used by {', '.join(users[:10])}.")
             return gone
 
     def _store(self, project: "Project") -> None:
