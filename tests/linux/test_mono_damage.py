@@ -33,9 +33,10 @@ def test_a_program_without_mono_is_as_it_was(mono, child):
     assert "Mono" not in str(mono.ok("lua", script='return findTypes("*NoSuchType*"), getType("NoSuchType")'))
 
 
-def test_a_runtime_that_is_starting_says_so_until_it_has(imitation):
+def test_a_runtime_that_is_starting_says_so_until_it_has(imitation, child):
     root = imitation.lua(f"return {held_by('root')}")
     write(imitation, "root", 0)
+    imitation.ok("attach", pid=child.pid)  # the write has let the plugin see the runtime at work
     assert "still starting" in imitation.lua_failure("INVALID_STATE", LIST)["detail"]
     write(imitation, "root", root)
     assert imitation.lua(f"return {READ_PLAYER}") == PLAYER

@@ -55,7 +55,7 @@ class MonoInstances(InstanceSource):
 
     def is_reserved(self, address: int, size: int, resident: Resident | None) -> bool:
         if not resident:
-            return any(
+            return not self._view.module_at(address) and any(
                 is_reserved_in_statics(self._types, found, range(address - start, address - start + size))
                 for start, found in self._runtime.statics_near(range(address, address + size))
             )
