@@ -12,6 +12,7 @@ class CodeMap:
     """The modules and their code as they are now. It stays true only while the threads are stopped."""
 
     def __init__(self, program: Program) -> None:
+        self.is_surveyed = False  # whether the hooks of other servers have been looked for too
         self._program = program
         self._images = program.loaded.unremembered()
         self._regions: dict[Module, list[Region]] = {}

@@ -118,9 +118,18 @@ class HookInstaller:
                 detail = "Until detach, a jump of ours is there, by which hooks learn that the target enters a sandbox."
                 raise MemscopeError(Code.ALREADY_HOOKED, detail)
 
-    def _refuse_hooked(self, address: int, size: int) -> None:
+    def _survey_at(self, address: int, code_map: CodeMap | None) -> None:
+        """Survey afresh if a jump here may be another server's hook. That is slow, so once serves a `code_map`."""
+        if code_map and code_map.is_surveyed:
+            return
         is_known = address in self._guards.placed and self._trampolines.is_in_place(self._guards.placed[address])
-        self.survey(afresh=not is_known and read_prefix(self._target, address, 1) in (b"\xe9", b"\xeb"))
+        afresh = not is_known and read_prefix(self._target, address, 1) in (b"\xe9", b"\xeb")
+        self.survey(afresh=afresh)
+        if code_map:
+            code_map.is_surveyed = afresh
+
+    def _refuse_hooked(self, address: int, size: int, code_map: CodeMap | None = None) -> None:
+        self._survey_at(address, code_map)
         near = [
             hook
             for hook in self.installed.values()
@@ -189,11 +198,11 @@ class HookInstaller:
     def _examine(self, request: Request, asked: int, code_map: CodeMap) -> Examined:
         code_map.check_executable(asked)
         occupant = code_map.checked_occupant(asked)
-        self._refuse_hooked(asked, JUMP_SIZE)
+        self._refuse_hooked(asked, JUMP_SIZE, code_map)
         if (address := implementation_of(self.attachment.libraries.symbols, asked)) != asked:
             code_map.check_executable(address)
             occupant = code_map.occupant(address)
-            self._refuse_hooked(address, JUMP_SIZE)
+            self._refuse_hooked(address, JUMP_SIZE, code_map)
         if not request.allows_jump and self.attachment.original_code.read(address, 1) == b"\xe9":
             raise MemscopeError(
                 Code.ALREADY_HOOKED, "The function begins with a jump: it is a thunk, or hooked already."
