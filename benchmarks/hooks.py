@@ -11,6 +11,7 @@ from tests.support.client import Server
 from tests.support.workloads import Workloads
 
 BURST = 30_000  # fits the ring, so that every call is recorded
+FLOOD = 5_000_000  # many times what the ring and the server hold
 ROUNDS = 15
 DRAINED = 10_000
 NATIVE_CALLS = 100
@@ -64,6 +65,16 @@ class Hooked(Subject):
         expect(self.lua(f"stopEvents({trace}) return readEvents({trace}, 0).{counted_as}"), BURST)
         return elapsed / BURST
 
+    def dropped_in_a_flood(self) -> int:
+        """Of calls at the highest rate, of which `where` keeps only the last."""
+        where = f"where = {{arg = 1, equals = {FLOOD - 1}}}"
+        trace = self.lua(f"unhookFunction({self.function}) return traceFunction({self.function}, {{{where}}})")
+        self.nanoseconds_a_call(FLOOD)
+        fields = "#events.rows, events.rejected + events.dropped, events.dropped"
+        *counts, dropped = self.lua(f"stopEvents({trace}) local events = readEvents({trace}) return {{{fields}}}")
+        expect(counts, [1, FLOOD - 1])
+        return dropped
+
     def drain_seconds(self) -> float:
         self.recorded_burst(DRAINED)
         return seconds(lambda: expect(self.lua(_DRAIN), sum(range(DRAINED))))
@@ -107,6 +118,7 @@ def _measure_rejected(report: Report, ours: Hooked) -> None:
         recorded, rejected = (statistics.median(column) for column in zip(*rounds, strict=True))
         share = at_most(rejected / recorded, 1, "× the time of a recorded call")
         report.row(f"A call that `where` rejects: {title}", f"{rejected:,.0f} ns", share)
+    report.row(f"{FLOOD:,} rejected calls in a tight loop", at_most(ours.dropped_in_a_flood(), 0, "dropped"))
 
 
 def _frida_nanoseconds(subject: Subject) -> float:

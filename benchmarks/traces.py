@@ -13,7 +13,8 @@ THREADS, FUNCTIONS = 220, 100
 BURST, BURSTS = 100_000, 8  # a burst fits the ring, and all of them the server's store
 ROUNDS = 3
 _PAGE = 20_000
-_CHECK = "for _, row in ipairs(rows) do count, sum = count + 1, sum + row.args[1] end"
+# Both scripts look at the first and the last row of each page. Looking at all would add the same time to both.
+_CHECK = "count, sum = count + #rows, sum + rows[1].sequence + rows[#rows].sequence + rows[#rows].args[1]"
 _READ = f"""local count, sum = 0, 0
     repeat
       local events = readEvents(id, {_PAGE})
@@ -40,7 +41,8 @@ def measure(report: Report, home: Path) -> None:
 
 
 def _measure_reading(report: Report, server: Server) -> None:
-    answer = [BURST * BURSTS, BURSTS * sum(range(BURST))]
+    last_rows = range(_PAGE - 1, BURST * BURSTS, _PAGE)
+    answer = [BURST * BURSTS, sum((last - _PAGE + 1) + last + last % BURST for last in last_rows)]
     with Child() as child:
         work = Workloads(child)
         server.ok("attach", pid=child.pid)
