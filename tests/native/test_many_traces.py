@@ -79,6 +79,21 @@ def test_conditions_counts_and_stacks_are_for_each_function(server, work):
     assert inner_row["stack"][1] == outer_row["stack"][0]
 
 
+def test_texts_of_all_lengths_stay_with_their_rows_among_calls_without_results(server, work):
+    echo = f"nop\nnop\nmov rax, {FIRST_ARGUMENT}\nret"
+    labels = work.code(f"echo:\n{echo}\nalign 16\nentry_only:\nmov rax, [rsp]\n{echo}")
+    options = "{args = {'cstring', 'int8', 'cstring'}, ret = 'cstring', max_text = 9}"
+    trace = start(server, [labels["echo"], labels["entry_only"]], options)
+    calls = [("echo", "", "b" * 8), ("entry_only", "a" * 7, ""), ("echo", "a" * 10, "b"), ("echo", "a" * 8, "b" * 12)]
+    for function, first, third in calls:
+        server.lua(f"callFunction({labels[function]}, {{args = {{'{first}', 0, '{third}'}}}})")
+    rows = server.lua(f"return readEvents({trace}).rows")
+    assert [row["args"] for row in rows] == [[first[:9], 0, third[:9]] for _, first, third in calls]
+    assert [row.get("result") for row in rows] == ["", None, "a" * 9, "a" * 8]
+    cut = [[problem.removesuffix(" is longer than max_text") for problem in row.get("incomplete", ())] for row in rows]
+    assert cut == [[], [], ["argument 1", "the result"], ["argument 3"]]
+
+
 def test_a_busy_cpython_with_many_threads_works_as_before(server):
     with crowd(30) as program:
         digest = program.work(stays_busy=True)

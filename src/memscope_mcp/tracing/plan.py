@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, is_dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 from memscope_mcp.arch.conventions import Place
@@ -208,7 +209,7 @@ class Plan:
         parts = _with_their_parts([*self.after, *self.values_after])
         return list(dict.fromkeys(part for part in parts if isinstance(part, Argument)))
 
-    @property
+    @cached_property
     def reads_memory(self) -> bool:
         """Whether the hook needs to read memory, and not registers alone."""
         parts = [*self.values, *self.before, *self.after, *self.values_after, *self.where, self.count_by]

@@ -58,6 +58,11 @@ def result_words(returns: list[bytes], *, is_floating: bool) -> "np.ndarray":
     return _first_words(returns, RETURN.size // 8)[:, _XMM0_WORD if is_floating else _RAX_WORD]
 
 
+def return_values(returns: list[bytes]) -> "np.ndarray":
+    """Return the first of the values that each return has after its header."""
+    return _first_words(returns, RETURN.size // 8 + 1)[:, -1]
+
+
 def _first_words(records: list[bytes], count: int) -> "np.ndarray":
     import numpy as np
 
@@ -196,6 +201,25 @@ def copied_before(plan: Plan, entered: bytes) -> list[Copied]:
 
 def copied_after(plan: Plan, returned: bytes) -> list[Copied]:
     return _copies(returned, RETURN.size + 8 * len(plan.values_after), plan.after)
+
+
+def copied_columns(records: list[bytes], offset: int, copies: Sequence[Copy]) -> list[list[bytes]]:
+    """Return for each copy what each record holds of it. The first copy lies at `offset` in all of them."""
+    import numpy as np
+
+    sizes = np.fromiter(map(len, records), np.int64, len(records))
+    places = sizes.cumsum() - sizes + offset
+    data = b"".join(records)
+    halves = np.frombuffer(data, np.int32)
+    columns = []
+    for copy in copies:
+        lengths, counts = halves[places // 4], halves[places // 4 + 1]  # as in `COPY`
+        starts = places + COPY.size
+        columns.append(
+            [data[start:end] for start, end in zip(starts.tolist(), (starts + counts).tolist(), strict=True)]
+        )
+        places = starts + (lengths.clip(0, copy.limit) + 7) // 8 * 8
+    return columns
 
 
 def _values(record: bytes, offset: int, count: int) -> list[int]:

@@ -10,14 +10,17 @@ from memscope_mcp.tracing.options import TraceOptions
 from memscope_mcp.tracing.plan import BROKEN_CHAIN, Plan, String
 from memscope_mcp.tracing.records import (
     CALLER_WORD,
+    ENTRY,
     FIRST_VALUE_WORD,
+    RETURN,
     SANDBOXED,
     THREAD_WORD,
     Recorded,
-    captured_by,
+    copied_columns,
     entry_words,
     is_sandboxed,
     result_words,
+    return_values,
 )
 from memscope_mcp.tracing.tally import Count
 from memscope_mcp.values.columns import Column, Columns
@@ -28,9 +31,11 @@ if TYPE_CHECKING:
 
 _UNREAD = f"text and stack arguments may be missing: {SANDBOXED}"
 
+_Problems = dict[int, list[str]]  # what is wrong with the values of some rows, by their index
+
 
 def call_rows(calls: list[Recorded], options: TraceOptions, plan: Plan, describe: Callable[[int], str]) -> Columns:
-    """Return one row for each call. Numbers are taken a column at a time, since there may be very many."""
+    """Return one row for each call. Values are taken a column at a time, since there may be very many."""
     entries = entry_words([call.entered for call in calls], len(options.arguments))
     callers = _column(entries[:, CALLER_WORD], UINT64)
     places = {caller: describe(caller % ADDRESS_LIMIT) for caller in set(callers)}
@@ -48,7 +53,11 @@ def call_rows(calls: list[Recorded], options: TraceOptions, plan: Plan, describe
         for position, traced in enumerate(options.arguments)
     ]
     if plan.reads_memory:
-        _add_copies(values, arguments, calls, options, plan)
+        problems: _Problems = {}
+        _add_copied_arguments(arguments, calls, entries, options, plan, problems)
+        if options.result and options.result.is_copied:
+            values["result"] = _copied_results(calls, options, plan, problems)
+        values["incomplete"] = _incomplete(calls, problems)
     arguments = [_named(column, traced) for column, traced in zip(arguments, options.arguments, strict=True)]
     if options.result:
         values["result"] = _named(values["result"], options.result)
@@ -86,26 +95,53 @@ def _results(calls: list[Recorded], result: TracedType | None) -> Column:
     return [next(remaining) if call.returned else None for call in calls]
 
 
-def _add_copies(
-    values: dict[str, Any], arguments: list[Column], calls: list[Recorded], options: TraceOptions, plan: Plan
+def _add_copied_arguments(
+    arguments: list[Column],
+    calls: list[Recorded],
+    entries: "np.ndarray",
+    options: TraceOptions,
+    plan: Plan,
+    problems: _Problems,
 ) -> None:
-    """Fill in the values that were copied, and say which are incomplete."""
-    copied = [(position, traced) for position, traced in enumerate(options.arguments) if traced.is_copied]
-    for index, call in enumerate(calls):
-        problems = []
-        captured = captured_by(plan, call)
-        for (position, traced), copy in zip(copied, captured.before, strict=True):
-            arguments[position][index], problem = _value(traced, captured.values[position], copy.data, options.max_text)
-            if problem:
-                problems.append(f"argument {position + 1} {problem}")
-        if options.result and captured.after:
-            (address,), (copy,) = captured.values_after, captured.after
-            values["result"][index], problem = _value(options.result, address, copy.data, options.max_text)
-            if problem:
-                problems.append(f"the result {problem}")
-        if is_sandboxed(call.entered) or is_sandboxed(call.returned):
-            problems = [_UNREAD]
-        values["incomplete"][index] = problems or None
+    """Fill in the columns of the arguments that were copied."""
+    positions = [position for position, traced in enumerate(options.arguments) if traced.is_copied]
+    columns = copied_columns([call.entered for call in calls], ENTRY.size + 8 * len(plan.values), plan.before)
+    for position, copies in zip(positions, columns, strict=True):
+        addresses = entries[:, FIRST_VALUE_WORD + position]
+        arguments[position], wrong = _decoded(options.arguments[position], addresses, copies, options.max_text)
+        for index, problem in wrong.items():
+            problems.setdefault(index, []).append(f"argument {position + 1} {problem}")
+
+
+def _copied_results(calls: list[Recorded], options: TraceOptions, plan: Plan, problems: _Problems) -> Column:
+    assert options.result
+    returns = {index: call.returned for index, call in enumerate(calls) if call.returned}
+    indices, records = list(returns), list(returns.values())
+    (copies,) = copied_columns(records, RETURN.size + 8 * len(plan.values_after), plan.after)
+    results, wrong = _decoded(options.result, return_values(records), copies, options.max_text)
+    for number, problem in wrong.items():
+        problems.setdefault(indices[number], []).append(f"the result {problem}")
+    return list(map(dict(zip(indices, results, strict=True)).get, range(len(calls))))
+
+
+def _incomplete(calls: list[Recorded], problems: _Problems) -> Column:
+    return [
+        [_UNREAD] if is_sandboxed(call.entered) or is_sandboxed(call.returned) else problems.get(index)
+        for index, call in enumerate(calls)
+    ]
+
+
+def _decoded(
+    traced: TracedType, addresses: "np.ndarray", copies: list[bytes], max_text: int
+) -> tuple[list[Any], dict[int, str]]:
+    """Return the values that were copied from these addresses, and what is wrong with some, by their index."""
+    values, problems = [], {}
+    for index, (address, data) in enumerate(zip(addresses.tolist(), copies, strict=True)):
+        value, problem = _value(traced, address, data, max_text)
+        values.append(value)
+        if problem:
+            problems[index] = problem
+    return values, problems
 
 
 def _value(traced: TracedType, address: int, data: bytes, max_text: int) -> tuple[Any, str | None]:
