@@ -124,6 +124,7 @@ def test_a_signature_survives_a_rebuild(server, engine, bits):
     signatures = [
         server.ok("lua", script=f"return makeSignature('{NAME}!{name}')")["results"]["return"] for name in names
     ]
+    assert len(signatures[0]["pattern"].split()) >= 12
     old_code = [server.lua(f"return readBytesHex('{NAME}!{name}', 32)") for name in names]
     with Child(built_for(bits, TARGET), bits=bits) as child:
         child.do("load", text=str(built_for(bits, REBUILT)))

@@ -64,11 +64,13 @@ def test_references_are_named_as_each_would_be_alone(shared_server, foreign):
 def test_each_signature_matches_once_at_its_place(shared_server, foreign):
     script = f"""local wrong, options = {{}}, {{scope = {{kind = "modules", names = only}}}}
         for _, start in ipairs({lua_list(row["start"] for row in foreign.functions)}) do
-          local signature = makeSignature(base + start)
-          local hits = AOBScan(signature.pattern, options)
-          if #hits ~= 1 or hits[1] + signature.offset ~= base + start then wrong[#wrong + 1] = start end
-          local shorter = signature.pattern:gsub("[ ?]*%x%x$", "")
-          if #shorter > 3 * signature.offset and #AOBScan(shorter, options) < 2 then
+          local shortest = makeSignature(base + start, {{min_length = 1}})
+          for _, signature in ipairs({{shortest, makeSignature(base + start)}}) do
+            local hits = AOBScan(signature.pattern, options)
+            if #hits ~= 1 or hits[1] + signature.offset ~= base + start then wrong[#wrong + 1] = start end
+          end
+          local shorter = shortest.pattern:gsub("[ ?]*%x%x$", "")
+          if #shorter > 3 * shortest.offset and #AOBScan(shorter, options) < 2 then
             wrong[#wrong + 1] = shorter
           end
         end

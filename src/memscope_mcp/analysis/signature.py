@@ -1,7 +1,7 @@
-"""The shortest pattern that finds an instruction in its module, and that has no address in it."""
+"""A short pattern that finds an instruction in its module, and that has no address in it."""
 
 from collections.abc import Callable, Iterator
-from itertools import takewhile
+from itertools import product, takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from memscope_mcp.target.spans import Span, merged
 
 _REACH = MAX_PATTERN_BYTES
 _LAST_START = _REACH - flow.LONGEST_INSTRUCTION - 1  # of an instruction that is wholly in reach
+# Fewer bytes may be matched by chance: by a pointer in the next run, or by other code in the next build.
+_SAFE_SIZE = 12
 _CHUNK = 1 << 20
 _LARGEST_FIELD = 0x1000  # a greater displacement is rather an offset from the module's base than one in an object
 _SET_UP_REACH = 64  # how far the `add` that gives a register the GOT can be from the call before it
@@ -28,6 +30,10 @@ class Signature(NamedTuple):
     end: int
     leaves_function: bool
     is_masked: bool
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
 
 
 class _Chunk(NamedTuple):
@@ -42,10 +48,11 @@ class _Chunk(NamedTuple):
 
 
 def sign(
-    code: TargetCode, module: Module, anchor: iced.Instruction, least_size: int, check: Callable[[], None]
+    code: TargetCode, module: Module, anchor: iced.Instruction, least_size: int | None, check: Callable[[], None]
 ) -> Signature:
     """Return the signature of an instruction, or raise `NOT_FOUND` if no pattern is unique.
 
+    Without `least_size` it has `_SAFE_SIZE` bytes or more, if its function has room for them.
     Generated functions can differ in nothing but their callees. Then distances have to stay in the pattern.
     """
     for masks_distances in (True, False):
@@ -78,15 +85,16 @@ class _Signer:
             self._add(instruction)
         self._mask_switch_tables()
 
-    def shortest(self, least_size: int) -> Signature | None:
+    def shortest(self, least_size: int | None) -> Signature | None:
         """Return the shortest signature, or None. One within the function wins: a rebuild may change its neighbours."""
         if 0 not in self._bytes:
             return None
         function = self._code.symbols.function_at(self._anchor)
         ahead = sorted(distance for distance in self._bytes if distance >= 0)
+        sizes = (least_size,) if least_size else (_SAFE_SIZE, 1)
         choices = []
-        for start, rival_reach in self._rivals(ahead).items():
-            least_last = max(rival_reach, start + least_size - 1)
+        for (start, rival_reach), size in product(self._rivals(ahead).items(), sizes):
+            least_last = max(rival_reach, start + size - 1)
             last = next((distance for distance in ahead if distance >= least_last), None)
             if last is not None and last - start < MAX_PATTERN_BYTES:
                 first, end = self._anchor + start, self._anchor + last + 1
@@ -94,7 +102,7 @@ class _Signer:
                 choices.append(Signature("", first, end, leaves, self._masks_distances))
         if not choices:
             return None
-        best = min(choices, key=lambda choice: (choice.leaves_function, choice.end - choice.start, -choice.start))
+        best = min(choices, key=lambda each: (each.leaves_function, each.size < sizes[0], each.size, -each.start))
         values = (self._bytes.get(place - self._anchor) for place in range(best.start, best.end))
         return best._replace(pattern=" ".join("??" if value is None else f"{value:02X}" for value in values))
 

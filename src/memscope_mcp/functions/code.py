@@ -127,14 +127,15 @@ class Instructions(Functions):
         f"hits[1] + signature.offset --> getAddress({_ADD})",
     )
     def signature(self, address: Address, options: Options = None) -> dict[str, Any]:
-        """The shortest pattern that matches only this code in its module, with addresses and branch distances masked so
+        """A short pattern that matches only this code in its module, with addresses and branch distances masked so
         that it survives a rebuild. Gives {pattern, offset, module, portable}: the address is the hit plus offset, and
-        portable is false if the function alone was not enough. A greater options.min_length makes a second hit in a
-        later build less likely."""
+        portable is false if the function alone was not enough. options.min_length is 12 where the function has room,
+        since fewer bytes may match by chance; 1 gives the shortest."""
         from memscope_mcp.analysis.signature import sign
         from memscope_mcp.changes.originals import Originals
 
-        least_size = option_fields(options, "min_length").integer("min_length", 1, 1, 256)
+        fields = option_fields(options, "min_length")
+        least_size = fields.integer("min_length", 1, 1, 256) if "min_length" in fields else None
         with self.session.lease() as lease:
             program = lease.program
             module, code = module_of(program, address), Originals(program, lease.attachment.journal).code()

@@ -86,8 +86,7 @@ class Project:
             signature = _signature(given)
             if not (module := self._module_named(signature.module)):
                 return Place(signature)
-            signature = signature._replace(module=self._lasting_name(module))
-            return Place(self._signatures.lengthened(signature) if given.get("portable") else signature)
+            return Place(signature._replace(module=self._lasting_name(module)))
         expression = hex_address(given) if isinstance(given, int) else given.strip()
         address = _bare_address(self._parse(expression))
         if address is not None:

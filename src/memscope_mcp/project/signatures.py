@@ -23,7 +23,6 @@ from memscope_mcp.target.process import Module
 from memscope_mcp.target.spans import Span, merged
 
 _CHUNK = 2 * MIB
-_SAFER_SIZE = 12
 _RETRY_SECONDS = 2  # a pattern with no hit is looked for again, since a packed program unpacks its code late
 
 
@@ -67,27 +66,6 @@ class Signatures:
             cause = f"has more than one hit, first at {places}"
         hint = "Find the code in this build, and give what makeSignature makes of it."
         raise MemscopeError(Code.NOT_FOUND, f"The signature {quoted(signature.pattern)} {cause}.", hint=hint)
-
-    def lengthened(self, signature: Signature) -> Signature:
-        """Return a longer signature for a very short one, if its function has room for that.
-
-        `makeSignature` gives the shortest, and the one hit of three bytes in another build may well be other code.
-        """
-        from memscope_mcp.analysis.signature import sign
-
-        if parse_pattern(signature.pattern).size >= _SAFER_SIZE:
-            return signature
-        address, code = self.find(signature), self._originals().code()
-        with suppress(MemscopeError):
-            if instruction := code.instruction_over(address):
-                made = sign(code, self._program.module_named(signature.module), instruction, _SAFER_SIZE, lambda: None)
-                longer = signature._replace(pattern=made.pattern, offset=address - made.start)
-                if made.is_masked and not made.leaves_function and self.find(longer) == address:
-                    return longer
-        return signature
-
-    def _originals(self) -> Originals:
-        return Originals(self._program, self._attachment.journal)
 
     def _patterns_in(self, module: Module) -> Iterator[str]:
         contents, modules = self._contents(), self._program.modules
@@ -154,7 +132,7 @@ class Signatures:
                 jumps = trampoline.patches()
                 if all(read_prefix(target, jump.address, len(jump.new)) == jump.new for jump in jumps):
                     overwrites += jumps
-        for change in self._originals().changes_at(module.base, module.size):
+        for change in Originals(self._program, self._attachment.journal).changes_at(module.base, module.size):
             overwrites.append(Overwrite(change.address, change.old, change.new))
         return overwrites
 
