@@ -25,6 +25,8 @@ class _Spellings(NamedTuple):
 
 def distinct_functions(symbols: list[Symbol]) -> list[Symbol]:
     """Return one symbol for each function, in the given order. All of them have one address."""
+    if len({(symbol.name, symbol.with_parameters, symbol.signature) for symbol in symbols}) == 1:
+        return symbols[:1]  # as when both the exports and a file of symbols have it
     exported = {symbol.name for symbol in symbols if symbol.is_export and not symbol.is_old}
     old = {symbol.name for symbol in symbols if symbol.is_old} - exported
     current = [symbol for symbol in symbols if symbol.name not in old] or symbols

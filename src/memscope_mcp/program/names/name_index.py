@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from memscope_mcp.program.names.bulk_search import BulkSearch
 
 MANY_ROWS = 50_000  # from here on, NumPy saves more time than its import takes
-_SEARCHES_BEFORE_AN_INDEX = 32
 _HEAD = 14  # letters, which most names share with many others
 
 
@@ -61,7 +60,6 @@ class NameIndex:
         self._addresses = addresses
         self._link_base = link_base
         self._decode = decode
-        self._identifiers_sought = 0
         self._symbols: dict[int, Symbol | None] = {}
 
     @classmethod
@@ -90,16 +88,15 @@ class NameIndex:
             rows = filter(set(found).__contains__, rows) if (found := self._rows_with(clues.words)) else ()
         return (self._addresses[row] - self._link_base for row in self._fitting(rows, clues))
 
-    def symbols_like(self, name: str, clues: Clues) -> list[Symbol]:
+    def symbols_like(self, clues: Clues) -> list[Symbol]:
         """Return some symbols, among which are all that have the name for which the clues stand."""
-        rows: Iterable[int] | None = None
-        if name.isidentifier() and name.isascii():
-            self._identifiers_sought += 1
-            if self._identifiers_sought > _SEARCHES_BEFORE_AN_INDEX and self._identifiers:
-                rows = self._identifiers.rows_like(name)
-        if rows is None:
-            rows = self._fitting(self._rows_with(clues.words) if clues.words else self._rows_by_head(), clues)
-        return list(filter(None, map(self._symbol, rows))) if rows else []
+        rows = self._fitting(self._rows_with(clues.words) if clues.words else self._rows_by_head(), clues)
+        return list(filter(None, map(self._symbol, rows)))
+
+    def symbols_like_identifier(self, name: str) -> list[Symbol] | None:
+        """Like `symbols_like`, for a C name. It indexes the whole source, and returns None if that cannot tell."""
+        rows = self._identifiers.rows_like(name) if self._identifiers else None
+        return None if rows is None else list(filter(None, map(self._symbol, rows)))
 
     def _symbol(self, row: int) -> Symbol | None:
         if row not in self._symbols:

@@ -11,7 +11,7 @@ from itertools import chain, groupby, product
 from memscope_mcp.address import hex_address, spell_symbol
 from memscope_mcp.errors import suggestion
 from memscope_mcp.formats.image import Export
-from memscope_mcp.program.names.clues import ONLY_OWN_WORDS, clues_of_glob, clues_of_name
+from memscope_mcp.program.names.clues import ONLY_OWN_WORDS, Clues, clues_of_glob, clues_of_name
 from memscope_mcp.program.names.folding import distinct_functions
 from memscope_mcp.program.names.name_index import MANY_ROWS, NameIndex
 from memscope_mcp.program.names.shortening import LONGEST_SHORT_NAME, shortened
@@ -21,6 +21,7 @@ _WITH_OFFSET = re.compile(r"(.+)@0x([0-9A-Fa-f]+)")
 _OR = " | "
 _NAMES_SHOWN, _LONGEST_LIST = 3, 200
 _MOST_KEPT = 10_000  # answers to searches
+_SEARCHES_BEFORE_AN_INDEX = 32
 _RANKS = {kind: rank for rank, kind in enumerate(SymbolKind)}
 
 
@@ -65,8 +66,7 @@ class SymbolTable:
     def all_at(self, offset: int) -> list[Symbol]:
         """Return the symbols at an offset, the plainest first."""
         if offset not in self._by_offset:
-            symbols = [row for source in self._sources for row in source.at(offset)]
-            self._by_offset[offset] = sorted(symbols, key=_order) if len(symbols) > 1 else symbols
+            self._by_offset[offset] = _in_order([row for source in self._sources for row in source.at(offset)])
         return self._by_offset[offset]
 
     def exactly_at(self, offset: int) -> Symbol | None:
@@ -147,19 +147,35 @@ class SymbolTable:
 
     def _spellings_like(self, name: str) -> _Spellings:
         """Return the spellings of some symbols, among which are all that have this name."""
-        if name not in self._by_name:
-            clues = clues_of_name(name)
-            sources = [source for source in self._sources if source.suffix and name.endswith(source.suffix)]
-            key = "" if clues is ONLY_OWN_WORDS and not sources else name
-            if not clues.fits:
-                return self._all_spellings
+        if not (spellings := self._by_name.get(name)):
+            is_worth_an_index = (
+                len(self._by_name) > _SEARCHES_BEFORE_AN_INDEX and name.isidentifier() and name.isascii()
+            )
+            spellings = self._by_identifier(name) if is_worth_an_index else self._by_clues(name)
             if len(self._by_name) >= _MOST_KEPT:
                 self._by_name.clear()
-            if key not in self._by_name:
-                symbols = [row for source in sources or self._sources for row in source.symbols_like(key, clues)]
-                self._by_name[key] = _Spellings(sorted(symbols, key=_order) if len(symbols) > 1 else symbols)
-            self._by_name[name] = self._by_name[key]
-        return self._by_name[name]
+            self._by_name[name] = spellings
+        return spellings
+
+    def _by_identifier(self, name: str) -> _Spellings:
+        symbols: list[Symbol] = []
+        for source in self._sources:
+            found = source.symbols_like_identifier(name)
+            symbols += source.symbols_like(clues_of_name(name)) if found is None else found
+        return _Spellings(_in_order(symbols))
+
+    def _by_clues(self, name: str) -> _Spellings:
+        clues = clues_of_name(name)
+        if not clues.fits:
+            return self._all_spellings
+        with_suffix = [source for source in self._sources if source.suffix and name.endswith(source.suffix)]
+        if clues is ONLY_OWN_WORDS and not with_suffix:
+            return self._with_only_own_words
+        return _fitting(with_suffix or self._sources, clues)
+
+    @cached_property
+    def _with_only_own_words(self) -> _Spellings:
+        return _fitting(self._sources, ONLY_OWN_WORDS)
 
     @cached_property
     def _all_spellings(self) -> _Spellings:
@@ -216,6 +232,14 @@ def name_and_offset(label: str) -> tuple[str, int] | None:
     """Return what `with_offset` made a label from, or None for another label."""
     match = _WITH_OFFSET.fullmatch(label)
     return (match[1], int(match[2], 16)) if match else None
+
+
+def _fitting(sources: list[NameIndex], clues: Clues) -> _Spellings:
+    return _Spellings(_in_order([row for source in sources for row in source.symbols_like(clues)]))
+
+
+def _in_order(symbols: list[Symbol]) -> list[Symbol]:
+    return sorted(symbols, key=_order) if len(symbols) > 1 else symbols
 
 
 def _order(symbol: Symbol) -> tuple[int, int, bool, int, str, str]:
