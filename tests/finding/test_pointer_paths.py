@@ -83,7 +83,7 @@ def test_a_path_survives_a_restart(shared_server, spawn, unique):
     server, first = shared_server, spawn(unique)
     health = first.do("world", b=1)
     first.own_symbol("the_world")  # which overwrites that answer on its stack, where paths would find it in every run
-    folder = Path(server.ok("attach", process_name=unique)["scripts_dir"])
+    folder = Path(server.ok("attach", process_name=first.name)["scripts_dir"])
     found = server.lua(f"return scanPointerPaths({health}, {{save = 'Santé 1'}})")
     assert Path(found["saved"]) == folder / "Santé 1.paths.json"
     assert WINDOWS or Path(found["saved"]).stat().st_mode & 0o777 == 0o600
