@@ -19,7 +19,7 @@ from tests.support.workloads import Workloads
 ADDRESS = re.compile(r"0x(?:1D4A0C7E01C|7F4FC3083CD0)")
 PATH = "[[[game.exe+0x16058]+0x150]+0x18]+0x1C"
 # In tests/lua/test_manual.py, tests/bundled and tests/types
-RUN_ELSEWHERE = {"lua-reference.md", "lua-others.md", "netcap.md", "il2cpp.md", "types.md", "projects.md"}
+RUN_ELSEWHERE = {"lua-reference.md", "lua-others.md", "netcap.md", "il2cpp.md", "types.md"}
 RUN_HERE = {
     "README.md",
     "getting-started.md",

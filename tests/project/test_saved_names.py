@@ -8,7 +8,6 @@ from memscope_mcp.project.records import Name, Place, Signature
 from memscope_mcp.project.signatures import Signatures
 from tests.support.child import DATA_MARKER, ENGINE, HEALTH, LIBRARY_SUFFIX, REBUILT, Child, built_for, copy_as
 from tests.support.freezing import wait_until
-from tests.support.manual import examples
 from tests.support.marks import both_widths, needs_x64
 
 
@@ -30,8 +29,12 @@ def file_of(server, child):
 
 
 @needs_x64
-def test_the_manuals_example_in_another_run_with_another_server_and_in_a_dump(server, other_server, child, tmp_path):
-    today, tomorrow = (text.replace("game.exe", child.name) for text in examples("projects.md")[:2])
+def test_names_in_another_run_with_another_server_and_in_a_dump(server, other_server, child, tmp_path):
+    today = f"""defineTypes("struct Hero {{ char name[16]; char *title; int mana, health; }};")
+        defineName("hero", "[[[{child.name}!the_world]+0x150]+0x18]", {{type = "Hero"}})
+        defineName("health", "$hero->health")
+        defineName("hurt", makeSignature("{child.name}!hurt_player"))"""
+    tomorrow = "freezeValue('$health', 999) return listNames('h*')"
     child.do("world", b=1)
     server.lua(today)
     with Child() as restarted:
