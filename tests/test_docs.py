@@ -191,10 +191,18 @@ def test_code(reader):
 
 @needs_x64
 def test_calls_and_hooks(reader):
-    trace, read, where, count, hook, call = examples("calls-and-hooks.md")
+    trace, read, many, retry, where, count, hook, call = examples("calls-and-hooks.md")
     reader.run(trace)
     reader.run(f"callFunction('game.exe!hurt_player', {{args = {{{reader.health}, 31}}}})")
     assert [(row["args"], row["result"]) for row in reader.run(read)["rows"]] == [([reader.health, 31], 700)]
+    hurt = f"callFunction('game.exe!hurt_player', {{args = {{{reader.health}, 1}}}})"
+    many = many.replace("lookupKey*", "hurt_player").replace("redis-server", "game.exe").replace("-- later", hurt)
+    reader.run("stopEvents(id)")
+    assert [(row["name"], row["count"]) for row in reader.run(many)] == [(reader.own("game.exe!hurt_player"), 1)]
+    script = (
+        f"stopEvents(id) names = {{'game.exe!nothing', 'game.exe!hurt_player'}}\n{retry}return {{#names, id ~= nil}}"
+    )
+    assert reader.server.ok("lua", script=reader.own(script))["results"]["return"] == [1, True]
     look_up = str(Workloads(reader.child)["mix"])
     key = reader.child.place(struct.pack("<QQ", 0, reader.child.place(b"user:42\0")))
     ask = f"executeCode({look_up}, 0, 0) executeCode({look_up}, 0, {key})"
