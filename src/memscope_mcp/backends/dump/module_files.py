@@ -91,7 +91,7 @@ class ModuleFiles:
                 "or in MEMSCOPE_SYMBOL_PATH, and attach again."
             )
         if self._rejected:
-            yield f"Not used, since they do not hold the code that ran: {_some(self._rejected)}."
+            yield f"Not used, since nothing shows that they hold the code that ran: {_some(self._rejected)}."
 
     def _entries(self, folder: Path, name: str) -> list[Path]:
         """Return the folder's entries of this name in any case, since Windows reports KERNEL32.DLL for kernel32.dll."""
