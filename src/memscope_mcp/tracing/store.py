@@ -1,8 +1,9 @@
 """Finished calls that wait in the server to be read, within bounds."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
-from itertools import chain, repeat
+from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple
 
 from memscope_mcp.tracing.ledger import Counters
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 _OVERHEAD = 40  # for each call, beside its records
 _BATCH_OVERHEAD = 1000
-_UNPACKED_AT_ONCE = 256
+_UNPACKED_AT_ONCE = 1024
 _UNBOUNDED = 1 << 62
 
 
@@ -31,6 +32,34 @@ class Budget:
         self.size = self.left = size
 
 
+class _Piece(NamedTuple):
+    """Calls that have been unpacked together."""
+
+    calls: list[Recorded]
+    offsets: list[int]  # the bytes in the records before each call, and lastly in all of them
+
+
+class _Run:
+    """Calls that rise in sequence. They are unpacked a piece at a time, and taken in slices, which is far quicker."""
+
+    def __init__(self, first_sequence: int, pieces: Iterator[_Piece]) -> None:
+        self.next_sequence: int | None = first_sequence  # None once all have been taken
+        self._pieces = pieces
+        self._piece: _Piece | None = None
+        self._position = 0
+
+    def take(self, count: int, most_bytes: int, before: int) -> tuple[list[Recorded], int]:
+        """Take one call or more, and return them with their size. Their sequences are less than `before`."""
+        calls, offsets = self._piece = self._piece or next(self._pieces)
+        start = self._position
+        within_bytes = bisect_left(offsets, offsets[start] + most_bytes, start)
+        end = self._position = min(start + count, within_bytes, bisect_left(calls, (before,), start))
+        if end == len(calls):
+            self._piece, self._position = next(self._pieces, None), 0
+        self.next_sequence = self._piece.calls[self._position].sequence if self._piece else None
+        return calls[start:end], offsets[end] - offsets[start]
+
+
 class Store:
     """The finished calls of one trace or of the shared ring, and the counts of those that were lost."""
 
@@ -38,7 +67,7 @@ class Store:
         """`capacity` is a number of calls, or a budget of bytes that it shares with other stores."""
         self._most_calls = capacity if isinstance(capacity, int) else _UNBOUNDED
         self._budget = capacity if isinstance(capacity, Budget) else Budget(_UNBOUNDED)
-        self._runs: list[tuple[Recorded, Iterator[Recorded]]] = []  # a heap; each run rises in sequence
+        self._runs: list[tuple[int, _Run]] = []  # a heap, by the next sequence of each
         self._count = 0
         self.size = 0
         self.next_sequence = 0
@@ -94,7 +123,8 @@ class Store:
         if self.is_full:
             self.drop(1)
             return
-        self._add_run(iter([call]), 1, _OVERHEAD + len(call.entered) + len(call.returned or b""))
+        size = len(call.entered) + len(call.returned or b"")
+        self._add_run(call.sequence, iter([_Piece([call], [0, size])]), 1, _OVERHEAD + size)
         if call.tag:  # a marker has none
             self.captured += 1
 
@@ -102,7 +132,7 @@ class Store:
         """Add calls for which `room_for` has found room. They stay packed until they are read."""
         entries, returns = entries.compacted(), returns and returns.compacted()
         size = entries.words.nbytes + (returns.words.nbytes if returns else 0) + _OVERHEAD * len(sequences)
-        self._add_run(_unpacked(sequences, entries, returns), len(sequences), size)
+        self._add_run(int(sequences[0]), _unpacked(sequences, entries, returns), len(sequences), size)
         self.captured += len(sequences)
 
     def take(self, count: int, most_bytes: int) -> list[Recorded]:
@@ -110,16 +140,15 @@ class Store:
         calls: list[Recorded] = []
         size = 0
         while self._runs and len(calls) < count and size < most_bytes:
-            first, rest = heappop(self._runs)
-            next_run = self._runs[0][0].sequence if self._runs else _UNBOUNDED
-            for call in chain([first], rest):
-                if call.sequence > next_run or len(calls) == count or size >= most_bytes:
-                    heappush(self._runs, (call, rest))
-                    break
-                calls.append(call)
-                size += len(call.entered) + len(call.returned or b"")
-            else:
+            _, run = heappop(self._runs)
+            next_run = self._runs[0][0] if self._runs else _UNBOUNDED
+            taken, taken_size = run.take(count - len(calls), most_bytes - size, next_run)
+            calls += taken
+            size += taken_size
+            if run.next_sequence is None:
                 self._grow(0, -_BATCH_OVERHEAD)
+            else:
+                heappush(self._runs, (run.next_sequence, run))
         self._grow(-len(calls), -size - _OVERHEAD * len(calls))
         return calls
 
@@ -127,8 +156,8 @@ class Store:
         self._runs.clear()
         self._grow(-self._count, -self.size)
 
-    def _add_run(self, calls: Iterator[Recorded], count: int, size: int) -> None:
-        heappush(self._runs, (next(calls), calls))
+    def _add_run(self, first_sequence: int, pieces: Iterator[_Piece], count: int, size: int) -> None:
+        heappush(self._runs, (first_sequence, _Run(first_sequence, pieces)))
         self._grow(count, size + _BATCH_OVERHEAD)
 
     def _grow(self, count: int, size: int) -> None:
@@ -137,7 +166,7 @@ class Store:
         self._budget.left -= size
 
 
-def _unpacked(sequences: "np.ndarray", entries: Records, returns: Records | None) -> Iterator[Recorded]:
+def _unpacked(sequences: "np.ndarray", entries: Records, returns: Records | None) -> Iterator[_Piece]:
     for start in range(0, len(sequences), _UNPACKED_AT_ONCE):
         part = slice(start, start + _UNPACKED_AT_ONCE)
         chosen = entries.select(part)
@@ -146,4 +175,6 @@ def _unpacked(sequences: "np.ndarray", entries: Records, returns: Records | None
         fields = zip(
             sequences[part].tolist(), chosen.tags().tolist(), chosen.as_bytes(), endings, reasons, strict=False
         )
-        yield from map(tuple.__new__, repeat(Recorded), fields)  # twice as fast as Recorded()
+        calls = list(map(tuple.__new__, repeat(Recorded), fields))  # twice as fast as Recorded()
+        words = chosen.lengths + (returns.lengths[part] if returns else 0)
+        yield _Piece(calls, [0, *(8 * words.cumsum()).tolist()])
