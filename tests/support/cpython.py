@@ -62,7 +62,8 @@ def has_debug_information():
 def exported_functions(path):
     """By a reader that is not ours. Of several names for one address, one."""
     if WINDOWS:
-        with pefile.PE(path) as image:
+        with pefile.PE(path, fast_load=True) as image:
+            image.parse_data_directories([pefile.DIRECTORY_ENTRY["IMAGE_DIRECTORY_ENTRY_EXPORT"]])
             exports = image.DIRECTORY_ENTRY_EXPORT.symbols
             code = (row for row in exports if image.get_section_by_rva(row.address).IMAGE_SCN_MEM_EXECUTE)
             return sorted({row.address: row.name.decode() for row in code}.values())
