@@ -54,10 +54,12 @@ class Operations:
             self.record.done["hard trace"] += 1
 
     def brief_trace(self) -> None:
-        """Start a trace, and stop it at once."""
-        function = self.random.choice(self.places.called)
-        self.record.last_traced = [function.name]
-        self.server.lua("stopEvents", self.server.lua("traceFunction", function.address))
+        """Start a trace of one function or of a list, and stop it at once."""
+        functions = self._sample(self.places.called, self.random.choice([1, 4]))
+        self.record.last_traced = [function.name for function in functions]
+        addresses = [function.address for function in functions]
+        trace = self.server.lua("traceFunction", addresses if len(addresses) > 1 else addresses[0])
+        self.server.lua("stopEvents", trace)
         self.record.done["brief trace"] += 1
 
     def call(self) -> None:
