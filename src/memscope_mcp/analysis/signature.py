@@ -1,5 +1,6 @@
 """A short pattern that finds an instruction in its module, and that has no address in it."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import product, takewhile
 from typing import NamedTuple
@@ -52,7 +53,7 @@ def sign(
 ) -> Signature:
     """Return the signature of an instruction, or raise `NOT_FOUND` if no pattern is unique.
 
-    Without `least_size` it has `_SAFE_SIZE` bytes or more, if its function has room for them.
+    Without `least_size` it has `_SAFE_SIZE` bytes or more, or as many as its function has room for.
     Generated functions can differ in nothing but their callees. Then distances have to stay in the pattern.
     """
     for masks_distances in (True, False):
@@ -91,18 +92,18 @@ class _Signer:
             return None
         function = self._code.symbols.function_at(self._anchor)
         ahead = sorted(distance for distance in self._bytes if distance >= 0)
-        sizes = (least_size,) if least_size else (_SAFE_SIZE, 1)
+        wanted = least_size or _SAFE_SIZE
+        sizes = range(least_size or 1, wanted + 1)
         choices = []
         for (start, rival_reach), size in product(self._rivals(ahead).items(), sizes):
-            least_last = max(rival_reach, start + size - 1)
-            last = next((distance for distance in ahead if distance >= least_last), None)
-            if last is not None and last - start < MAX_PATTERN_BYTES:
-                first, end = self._anchor + start, self._anchor + last + 1
+            last = bisect_left(ahead, max(rival_reach, start + size - 1))
+            if last < len(ahead) and ahead[last] - start < MAX_PATTERN_BYTES:
+                first, end = self._anchor + start, self._anchor + ahead[last] + 1
                 leaves = function is not None and not function.start <= first < end <= function.end
                 choices.append(Signature("", first, end, leaves, self._masks_distances))
         if not choices:
             return None
-        best = min(choices, key=lambda each: (each.leaves_function, each.size < sizes[0], each.size, -each.start))
+        best = min(choices, key=lambda each: (each.leaves_function, max(wanted - each.size, 0), each.size, -each.start))
         values = (self._bytes.get(place - self._anchor) for place in range(best.start, best.end))
         return best._replace(pattern=" ".join("??" if value is None else f"{value:02X}" for value in values))
 
