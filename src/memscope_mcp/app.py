@@ -53,9 +53,9 @@ class App:
         self.session.on_detach["hooks"] = lambda _alive: self.tracing.close()  # before any plugin's
         sets = Sets()
         self.session.on_detach["sets"] = lambda _alive: sets.end_attachment()
-        # Scans that were cut short leave cycles, which hold symbol tables and, on Windows, handles.
+        # An attachment ends as a cycle, which holds its symbol tables and, on Windows, handles.
         gc.freeze()  # so that a collection need not visit what was imported
-        self.session.on_detach["garbage"] = lambda _alive: gc.collect()
+        self.session.after_detach = gc.collect
         self.registry = Registry(self.engine, self.session, self.tracing)
         parts = Parts(
             session=self.session,

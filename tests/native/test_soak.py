@@ -1,4 +1,28 @@
+from tests.support.client import Server
+from tests.support.plugins import write_file
 from tests.support.soak import Soak
+
+CENSUS = """
+import gc
+from memscope_mcp.plugins import PluginBase
+
+class Census(PluginBase):
+    name = description = instructions = "census"
+
+    def register(self, ctx):
+        return {"programs": lambda: sum(type(each).__name__ == "Program" for each in gc.get_objects())}
+"""
+
+
+def test_nothing_is_kept_of_a_target_that_was_let_go(tmp_path, child):
+    write_file(tmp_path / "plugins" / "census.py", CENSUS)
+    with Server(tmp_path) as server:
+        for read in ("readInteger", "readFloat", "readByte"):
+            server.ok("attach", pid=child.pid)
+            server.lua(f"{read}(getModuleBase('{child.name}')) backtraces({{locals = true}})")
+        assert server.lua("return programs()") == 1
+        server.lua("detach()")
+        assert server.lua("return programs()") == 0
 
 
 def test_a_short_soak(raw):

@@ -41,7 +41,8 @@ class Soak:
                     break
             self._check_unharmed()
             self.lua("detach()")
-        time.sleep(0.5)  # for threads that end by themselves
+            time.sleep(0.5)  # for threads that end by themselves
+            self.lua(f"attach({self.child.pid}) detach()")  # an attachment's events are kept until the next one
         return usage(self.raw.process.pid)
 
     def files(self):

@@ -36,16 +36,13 @@ def read_shortcuts(session: DebugSession) -> dict[str, Callable[[Any], Any]]:
 
 
 def _shortcut(session: DebugSession, type_name: str) -> Callable[[Any], Any]:
-    known_lease: object = None
-    peek: Callable[[int], Any] = _peek_nothing
-
     def shortcut(address: Any) -> Any:
-        nonlocal known_lease, peek
         # No lease is held: a target that another thread closes meanwhile just fails the read.
-        if (lease := session.current) is not known_lease:
-            peek = _peeker(lease.program, type_name) if lease else _peek_nothing
-            known_lease = lease
-        return peek(address) if type(address) is int else None
+        if type(address) is not int or not (lease := session.current):
+            return None
+        if not (peek := lease.peekers.get(type_name)):
+            peek = lease.peekers[type_name] = _peeker(lease.program, type_name)
+        return peek(address)
 
     return shortcut
 
@@ -54,7 +51,3 @@ def _peeker(program: Program, type_name: str) -> Callable[[int], Any]:
     if type_name == "ptr":
         type_name = _POINTER_IN_LUA[program.arch.pointer_size]
     return program.memory.peeker(scalar(type_name).layout)
-
-
-def _peek_nothing(_address: int) -> None:
-    return None

@@ -47,6 +47,7 @@ class DebugSession:
         self.current: Lease | None = None
         self.on_attach: dict[str, Callable[[], object]] = {}
         self.on_detach: dict[str, Callable[[bool], object]] = {}  # told whether the target is still alive
+        self.after_detach: Callable[[], object] = lambda: None  # when the session no longer refers to the target
         self._journals = journals
         self._exited: Lease | None = None  # a target that ended by itself and has no successor yet
         self._generations = itertools.count(1)
@@ -127,18 +128,21 @@ class DebugSession:
         """Let go of the target once all leases have ended. Returns False if nothing was attached."""
         with self._transition:
             self._exited = None
-            if not (lease := self.current) or self._detaching:
+            if not self.current or self._detaching:
                 return False
-            lease.retire()
-            last = Lease(lease.attachment, lease.generation)
-            self._detaching = (threading.get_ident(), last)
-            try:
-                lease.attachment.freezer.stop_all()  # before any plugin's callback puts a value back
-                _notify(self.on_detach, "detach", lease.program.memory.alive())
-            finally:
-                self.current = self._detaching = None
-                lease.attachment.close()
+            self._end(self.current)
+            self.after_detach()
             return True
+
+    def _end(self, lease: Lease) -> None:
+        lease.retire()
+        self._detaching = (threading.get_ident(), Lease(lease.attachment, lease.generation))
+        try:
+            lease.attachment.freezer.stop_all()  # before any plugin's callback puts a value back
+            _notify(self.on_detach, "detach", lease.program.memory.alive())
+        finally:
+            self.current = self._detaching = None
+            lease.attachment.close()
 
     def refresh(self) -> Lease:
         """Start a generation, which reads the modules' symbols afresh. A failure changes nothing."""

@@ -1,7 +1,8 @@
 """Keeps one generation of an attachment from ending while someone works on it."""
 
 import threading
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.session.attachment import Attachment
@@ -18,6 +19,7 @@ class Lease:
         self.program = attachment.program
         self.generation = generation
         self.retired = threading.Event()
+        self.peekers: dict[str, Callable[[int], Any]] = {}  # Lua's quick reads by type, which end with the lease
         self._holders: list[int] = []
         self._changed = threading.Condition()
 
