@@ -28,8 +28,10 @@ class Slot(NamedTuple):
 
     def within(self, data: bytes, start: int = 0) -> int:
         """Return its unsigned value in the structure that begins at `start` in `data`."""
-        number = int.from_bytes(data[start + self.offset : start + self.end], "little")
-        return (number >> self.first_bit) % (1 << self.bits)
+        offset, bits, first_bit = self
+        start += offset
+        number = int.from_bytes(data[start : start + (first_bit + bits + 7) // 8], "little")
+        return (number >> first_bit) % (1 << bits)
 
     def at(self, read: Read, address: int) -> int:
         """Return its unsigned value in the structure at an address."""
