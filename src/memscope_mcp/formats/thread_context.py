@@ -103,12 +103,6 @@ CONTEXT_FORMATS = {
 }
 
 
-def general_registers(context: bytes, arch: Architecture) -> dict[str, int]:
-    """Return the values of `arch.registers`. Raises `struct.error` if the context ends before they do."""
-    record = CONTEXT_FORMATS[arch].layout.unpack(context)
-    return {name: getattr(record, name) for name in arch.registers}
-
-
 def registers_and_flags(context: bytes, arch: Architecture) -> dict[str, int]:
     """Return those of `arch.registers` and `eflags` that the context says it holds; none if it ends before they do."""
     layout = CONTEXT_FORMATS[arch].layout
