@@ -65,7 +65,7 @@ class NamedPatches:
         address = self._project.resolve(place)
         expects = self._originals.before(address, self._read(address, len(writes.code)))
         if expects == writes.code:
-            detail = "These bytes are there already, and the journal knows of no others before them."
+            detail = "The patch would change nothing: as far as the journal knows, these are the original bytes."
             raise MemscopeError(Code.INVALID_ARGUMENT, detail, hint="If another tool wrote them, restart the program.")
         code = self._originals.code()
         check_whole_instructions(self._program, address, writes.code, code)
