@@ -15,8 +15,8 @@ from memscope_mcp.lua.parameters import Address, Flag, Number, Raw, Value, seque
 from memscope_mcp.lua.run import Run
 from memscope_mcp.lua.state import encode_text
 from memscope_mcp.program.reading import read_whole_text
-from memscope_mcp.values.fields import Fields
 from memscope_mcp.values.native import NativeType, is_floating, native_type, result_type
+from memscope_mcp.values.options import Fields
 from memscope_mcp.values.types import CSTRING, WSTRING, Text
 
 _WARN_AFTER, _REFUSE_AFTER = 25, 100

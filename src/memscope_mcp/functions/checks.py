@@ -5,7 +5,7 @@ from typing import Any
 from memscope_mcp.address import hex_address, in_pointer_range
 from memscope_mcp.errors import Code, MemscopeError, quoted
 from memscope_mcp.session.debug_session import DebugSession
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 MOST_ROWS = 100_000
 

@@ -6,7 +6,7 @@ from memscope_mcp.errors import Code
 from memscope_mcp.functions.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Options
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 
 class Crashes(Functions):

@@ -9,7 +9,7 @@ from memscope_mcp.lua.parameters import Address, Integer, Options, Text
 from memscope_mcp.lua.state import ByteTable, encode_text
 from memscope_mcp.tracing.rows import installed_summary, listed
 from memscope_mcp.values.columns import Columns
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 _HOOK = 'createRingBuffer()\nlocal hook = hookFunction("game.exe!add_numbers", {name = "add"})\n'
 

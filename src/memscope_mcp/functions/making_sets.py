@@ -13,7 +13,7 @@ from memscope_mcp.lua.state import type_name
 from memscope_mcp.scanning.engine import EXHAUSTED
 from memscope_mcp.scanning.sets import ResultSet
 from memscope_mcp.session.lease import Lease
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 if TYPE_CHECKING:
     from memscope_mcp.scanning.storage import Storage

@@ -13,7 +13,7 @@ from memscope_mcp.lua.state import type_name
 from memscope_mcp.program.program import Program
 from memscope_mcp.project.projects import project_of
 from memscope_mcp.session.lease import Lease
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 from memscope_mcp.values.types import byte_string
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from memscope_mcp.lua.parameters import Address, Options, Surplus, Value, to_add
 from memscope_mcp.lua.saved import SavedScripts
 from memscope_mcp.program.program import Program
 from memscope_mcp.session.lease import Lease
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 if TYPE_CHECKING:
     from memscope_mcp.scanning.pointers.paths import PathSet

@@ -7,7 +7,7 @@ from memscope_mcp.errors import Code, quoted
 from memscope_mcp.functions.parts import Functions
 from memscope_mcp.lua.declaration import Fails, lua_function
 from memscope_mcp.lua.parameters import Integer, Options
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 _MOST_TIDS = 100_000
 _SHARE_OF_A_REPLY = 0.9  # the rest is for notes, and what else a script gives

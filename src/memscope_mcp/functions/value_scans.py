@@ -11,7 +11,7 @@ from memscope_mcp.scanning.plan import Plan
 from memscope_mcp.scanning.scope import WRITABLE_MEMORY, resolve_scope
 from memscope_mcp.scanning.scope_argument import scope_option
 from memscope_mcp.session.lease import Lease
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 from memscope_mcp.values.types import Scalar
 
 if TYPE_CHECKING:

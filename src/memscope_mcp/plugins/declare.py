@@ -16,7 +16,7 @@ from memscope_mcp.lua.parameters import (
     Value,
 )
 from memscope_mcp.lua.state import ByteTable
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 __all__ = [
     "Address",

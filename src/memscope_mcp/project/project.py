@@ -30,7 +30,7 @@ from memscope_mcp.project.store import Store
 from memscope_mcp.session.attachment import Attachment
 from memscope_mcp.target.memory import RoutineLoader
 from memscope_mcp.target.process import Module
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 _Entry = TypeVar("_Entry", Name, Patch)
 

@@ -9,7 +9,7 @@ from memscope_mcp.errors import Code, MemscopeError, quoted, shortened
 from memscope_mcp.tracing.arguments import Describe, TracedType, traced_result, traced_type
 from memscope_mcp.tracing.event_stacks.sizes import MOST_CALLERS
 from memscope_mcp.values.encode import encode
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 from memscope_mcp.values.types import CSTRING, Scalar, Text, scalar
 
 MAX_ARGUMENTS = 32

@@ -6,7 +6,7 @@ from typing import Any
 from memscope_mcp.arch.conventions import Convention
 from memscope_mcp.errors import Code, quoted
 from memscope_mcp.tracing.plan import Argument, Buffer, Load, Plan, Result, Source
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 KEYS = (
     *("name", "type", "buffer_arg", "length_arg", "max_capture", "stack_args", "deref_args"),

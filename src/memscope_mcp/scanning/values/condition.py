@@ -12,7 +12,7 @@ from memscope_mcp.errors import Code, MemscopeError, quoted, suggestion
 from memscope_mcp.program.types.types import Types
 from memscope_mcp.scanning.storage import Array
 from memscope_mcp.values.encode import encode_scalar, exact_number
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 from memscope_mcp.values.types import UINT64, Scalar
 from memscope_mcp.values.types import scalar as scalar_named
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from memscope_mcp.program.program import Program
 from memscope_mcp.stacks.groups import Backtrace, json_size
 from memscope_mcp.target.threads import ThreadCopy
-from memscope_mcp.values.fields import Fields
+from memscope_mcp.values.options import Fields
 
 if TYPE_CHECKING:
     from memscope_mcp.stacks.locals.reader import LocalsReader
