@@ -1,4 +1,4 @@
-"""The system calls that Python does not wrap, or wraps on Linux only."""
+"""The system calls that Python does not wrap, or wraps only if it was built on a recent Linux, which conda's is not."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 _IOVEC_PAIR = struct.Struct("PNPN")
 _SYS_PERF_EVENT_OPEN, _PERF_CLOSE_ON_EXEC = 298, 8
-_SYS_PIDFD_GETFD = 438
+_SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 434, 438
 _GET_ROBUST_LIST = {"x86_64": 274, "aarch64": 100}
 
 
@@ -58,7 +58,7 @@ class Libc:
 
     def copy_descriptor(self, pid: int, descriptor: int) -> int:
         """Return a descriptor of our own for what another process has open."""
-        process = os.pidfd_open(pid)
+        process = _check(self._syscall(_SYS_PIDFD_OPEN, pid, 0, 0, 0, 0))
         try:
             return _check(self._syscall(_SYS_PIDFD_GETFD, process, descriptor, 0, 0, 0))
         finally:
