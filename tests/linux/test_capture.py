@@ -9,11 +9,12 @@ from tests.support.marks import needs_x64
 from tests.support.traffic import PROGRAMS, Talker, bundled_server, captured, frames, stream
 
 pytestmark = needs_x64
+MPTCP = 262  # conda's Python lacks the name
 
 
 def has_mptcp():
     try:
-        socket.socket(proto=socket.IPPROTO_MPTCP).close()
+        socket.socket(proto=MPTCP).close()
     except OSError:
         return False
     return True
