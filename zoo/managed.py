@@ -15,7 +15,7 @@ def use_plugin(operations: Operations) -> None:
         raise FatalHarmError("a live object was not found", _FIELD)
     server.lua("freezeValue", f"{_FIELD}->mood", value)
     frozen = set()
-    for _ in range(100):
+    for _ in range(300):  # each object lives so briefly that a read seldom finds it frozen
         mascot = server.lua("readValue", f"*{_FIELD}")
         if mascot["name"] != str(mascot["number"]):
             raise FatalHarmError("an object was read torn", str(mascot))

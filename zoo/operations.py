@@ -54,13 +54,14 @@ class Operations:
             self.record.done["hard trace"] += 1
 
     def brief_trace(self) -> None:
-        """Start a trace of one function or of a list, and stop it at once."""
-        functions = self._sample(self.places.called, self.random.choice([1, 4]))
+        """Start a trace and stop it at once. Half the time, do the same with a list of functions."""
+        functions = self._sample(self.places.called, 4)
         self.record.last_traced = [function.name for function in functions]
         addresses = [function.address for function in functions]
-        trace = self.server.lua("traceFunction", addresses if len(addresses) > 1 else addresses[0])
-        self.server.lua("stopEvents", trace)
+        self.server.lua("stopEvents", self.server.lua("traceFunction", addresses[0]))
         self.record.done["brief trace"] += 1
+        if self.random.random() < 0.5:
+            self.server.lua("stopEvents", self.server.lua("traceFunction", addresses))
 
     def call(self) -> None:
         library, number = self.animal.species.c_library, self.random.randrange(1, 1000)
