@@ -38,6 +38,9 @@ class DamagedView(TargetView):
     def read_some(self, address, size):
         return self._damaged(address, remembered(self._program, TargetView.read_some, address, size))
 
+    def read_each(self, addresses, size):
+        return [self.read_some(address, size) for address in addresses]
+
     def _damaged(self, address, data):
         self.reads.add((address, len(data)))
         data = bytearray(data)

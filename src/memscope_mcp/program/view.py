@@ -1,6 +1,7 @@
 """The read-only view of one target that a plugin's sources keep."""
 
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from memscope_mcp.cancel import CURRENT, Stop
@@ -35,6 +36,14 @@ class TargetView:
         """Return as many of the bytes as are readable, which may be none."""
         self._program.max_read.check(size, "A read")
         return read_prefix(self._memory, address, size) if 0 <= address < USER_SPACE_END and size > 0 else b""
+
+    def read_each(self, addresses: Iterable[int], size: int) -> list[bytes]:
+        """Return what `read_some` does for each address, in a fraction of the time."""
+        self._program.max_read.check(size, "A read")
+        if size <= 0:
+            return [b"" for _ in addresses]
+        peek = self._memory.peeker(struct.Struct(f"{size}s"))
+        return [(peek(at) if 0 <= at < USER_SPACE_END else None) or self.read_some(at, size) for at in addresses]
 
     def pointer(self, address: int) -> int:
         return self.number(address, self.pointer_size)

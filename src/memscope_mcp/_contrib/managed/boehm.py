@@ -126,7 +126,7 @@ class Boehm(Heap):
         while 0 < (header := self._entry(block)) < _BLOCK:
             self._view.check()
             block -= header * _BLOCK
-        if not header or (size := int(self._sizes(rows_at(read, [header], self._header.size), read)[0])) <= 0:
+        if not header or (size := int(self._sizes(rows_at(self._view, [header], self._header.size), read)[0])) <= 0:
             return None
         if size > _LARGEST_SMALL:
             return Span(block, block + size) if address < block + size else None
@@ -207,7 +207,7 @@ class Boehm(Heap):
         for candidate in data.values_among_repeats(_TABLE_SLOTS[self._word]):
             if not (headers := self._headers_in(candidate)):
                 continue
-            rows = rows_at(self._view.read_some, headers.values(), self._old.size)
+            rows = rows_at(self._view, headers.values(), self._old.size)
             names_own_block = column(rows, self._new.offsets["block"], self._word) == list(headers)
             if 2 * names_own_block.sum() > len(headers):
                 return candidate, True

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from memscope_mcp._contrib.managed.formulas import Read
+from memscope_mcp.plugins.runtime import TargetView
 
 Numbers: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
@@ -78,9 +79,9 @@ class Heap(ABC):
         """Return whether the collections that could move or free the object at an address come many times a second."""
 
 
-def rows_at(read: Read, addresses: Iterable[int], size: int) -> Numbers:
+def rows_at(view: TargetView, addresses: Iterable[int], size: int) -> Numbers:
     """Return a row of bytes for each address, with zeros for what cannot be read."""
-    rows = [read(address, size).ljust(size, b"\0") for address in addresses]
+    rows = [data.ljust(size, b"\0") for data in view.read_each(addresses, size)]
     return np.frombuffer(b"".join(rows), np.uint8).reshape(-1, size)
 
 

@@ -163,7 +163,7 @@ class SGen(Heap):
 
     def _heads(self, blocks: Iterable[int]) -> tuple[Numbers, Numbers, Numbers]:
         """Return each block's head, its state, and the size of its slots, which is 0 for what is no block."""
-        heads, offsets = rows_at(self._view.read_some, blocks, self._first_slot), self._block.offsets
+        heads, offsets = rows_at(self._view, blocks, self._first_slot), self._block.offsets
         sizes, states = column(heads, offsets["object_size"], 2), column(heads, offsets["state"], 4)
         is_block = (sizes >= _SMALLEST) & (sizes <= _BLOCK // 2) & (sizes % _ALIGNMENT == 0) & (states <= _SWEEPING)
         is_block &= column(heads, offsets["size_index"], 2) < _MOST_SIZES
