@@ -15,8 +15,8 @@ from memscope_mcp.errors import Code, MemscopeError
 from memscope_mcp.program.collectors import (
     Epoch,
     Tenancy,
-    can_move,
     epoch_of,
+    is_in_managed_heap,
     resident_at,
     steadily,
     while_stopped,
@@ -40,7 +40,7 @@ def is_managed(program: Program, expression: str | int) -> bool:
         return False
     refuse_reference(program, expression)
     places = places_on_way(program, expression)
-    if any(can_move(program, place) or resident_at(program, place) for place in places):
+    if any(is_in_managed_heap(program, place) for place in places):
         return True
     refuse_reserved(program, places[-1], 1, None)
     return False

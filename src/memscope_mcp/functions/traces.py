@@ -171,12 +171,11 @@ class TracesAndWatches(EventFunctions):
         """Return what keeps track of a field in a managed heap, or None for any other address."""
         if not (lease := self.session.current) or not lease.program.instance_sources:
             return None
-        from memscope_mcp.program.collectors import can_move, resident_at, steadily
+        from memscope_mcp.program.collectors import is_in_managed_heap, steadily
         from memscope_mcp.tracing.following import Following
 
         start = steadily(lease.program, lambda: located("address", address, self.engine.interpreter))
-        is_managed = can_move(lease.program, start) or resident_at(lease.program, start)
-        return Following(lease.program, address) if is_managed else None
+        return Following(lease.program, address) if is_in_managed_heap(lease.program, start) else None
 
     def _described_type(self, name: str, offsets: tuple[int, ...]) -> "TracedType":
         from memscope_mcp.tracing.described import described_type

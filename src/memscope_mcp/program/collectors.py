@@ -51,6 +51,11 @@ def resident_at(program: Program, address: int) -> Resident | None:
     return None
 
 
+def is_in_managed_heap(program: Program, address: int) -> bool:
+    """Return whether an address lies in a live object, or in a heap whose objects move."""
+    return can_move(program, address) or resident_at(program, address) is not None
+
+
 def is_reserved(program: Program, address: int, size: int, resident: Resident | None) -> bool:
     """Return whether a plugin knows that only its runtime may write some of these bytes."""
     for source in list(program.instance_sources.values()):

@@ -80,7 +80,4 @@ class Instances(InstanceSource):
         return Resident(slot.start, slot.end - slot.start, (slot.start, found.address))
 
     def is_reserved(self, address: int, size: int, resident: Resident | None) -> bool:
-        if not resident or not (found := self._runtime.class_of_object(resident.start)):
-            return False
-        offset = address - resident.start
-        return is_reserved_in_object(self._types, found, range(offset, offset + size))
+        return resident is not None and is_reserved_in_object(self._types, resident.start, address, size)

@@ -7,7 +7,13 @@ from memscope_mcp.plugins.types import Pointer, Structure, Type, size_of
 _MOST_NESTING = 64  # damaged metadata can make a structure contain itself
 
 
-def is_reserved_in_object(types: ManagedTypes, found: ManagedClass, offsets: range) -> bool:
+def is_reserved_in_object(types: ManagedTypes, start: int, address: int, size: int) -> bool:
+    """Return whether any of the `size` bytes at an address are reserved in the object that begins at `start`."""
+    found, offset = types.runtime.class_of_object(start), address - start
+    return found is not None and _is_reserved_in_class(types, found, range(offset, offset + size))
+
+
+def _is_reserved_in_class(types: ManagedTypes, found: ManagedClass, offsets: range) -> bool:
     word = types.runtime.pointer_size
     if found.element == Element.STRING:
         return offsets.start < 2 * word + 4

@@ -59,8 +59,7 @@ class MonoInstances(InstanceSource):
                 is_reserved_in_statics(self._types, found, range(address - start, address - start + size))
                 for start, found in self._runtime.statics_near(range(address, address + size))
             )
-        found, offset = self._runtime.class_of_object(resident.start), address - resident.start
-        return found is not None and is_reserved_in_object(self._types, found, range(offset, offset + size))
+        return is_reserved_in_object(self._types, resident.start, address, size)
 
     def _size_of(self, found: ManagedClass, start: int) -> int:
         word = self._view.pointer_size
