@@ -5,8 +5,8 @@ from pathlib import Path
 
 from benchmarks.report import Report, at_most, duration, expect, seconds
 from tests.support.child import Child
-from tests.support.client import Server
-from tests.support.crowd import crowd, lua_list, object_functions
+from tests.support.client import Server, lua_list
+from tests.support.crowd import crowd, object_functions
 from tests.support.workloads import Workloads
 
 THREADS, FUNCTIONS = 220, 100

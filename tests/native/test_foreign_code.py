@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.child import TARGET, WINDOWS, Child, built_for
-from tests.support.foreign_code import ForeignCode, lua_list
+from tests.support.client import lua_list
+from tests.support.foreign_code import ForeignCode
 
 
 @pytest.fixture(scope="module", params=[64] if WINDOWS else [64, 32])  # no 32-bit CPython is at hand

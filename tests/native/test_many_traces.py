@@ -3,7 +3,8 @@
 from collections import Counter
 
 from tests.support.child import PAGE
-from tests.support.crowd import crowd, lua_list, object_functions
+from tests.support.client import lua_list
+from tests.support.crowd import crowd, object_functions
 from tests.support.workloads import FIRST_ARGUMENT, events
 
 ADDERS = "\n".join(f"align 16\nadd_{n}:\nnop\nmov eax, {n}\nadd rax, {FIRST_ARGUMENT}\nret" for n in (1, 2, 3))

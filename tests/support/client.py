@@ -127,5 +127,9 @@ def in_heap(address):
     return {"address": address, "at": upper_hex(address)}
 
 
+def lua_list(items):
+    return "{" + ", ".join(map(repr, items)) + "}"
+
+
 def lua_scope(start, size):
     return f'scope = {{kind = "range", start = {start}, end_exclusive = {start + size}}}'

@@ -38,7 +38,3 @@ def object_functions():
     kinds = ("PyDict_", "PyList_", "PyLong_", "PyTuple_", "PyFloat_", "PyBytes_", "PyUnicode_")
     module = core_module()
     return [f"{module.name}!{name}" for name in exported_functions(module) if name.startswith(kinds)]
-
-
-def lua_list(items):
-    return "{" + ", ".join(map(repr, items)) + "}"

@@ -15,7 +15,3 @@ class ForeignCode:
         server.ok("attach", pid=child.pid)
         self.base = server.lua(f"return getModuleBase('{self.name}')")
         self.prelude = f"local base, only = {self.base}, {{'{self.name}'}}\n"
-
-
-def lua_list(items):
-    return f"{{{', '.join(map(str, items))}}}"
